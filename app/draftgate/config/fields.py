@@ -1,0 +1,149 @@
+"""Field types that accept a value the ways people write it, and give it one form."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, PlainValidator
+
+from draftgate.config.vllm_options import check_engine_options
+
+MAX_LENGTH = 128
+_METHOD_SPELLINGS = {"native_mtp": "mtp", "eagle_3": "eagle3", "n_gram": "ngram"}
+
+
+def snake(key: str) -> str:
+    return key.strip().lstrip("-").replace("-", "_").lower()
+
+
+def tidy_keys(data: Any) -> Any:
+    """Spell keys in snake case, and drop those left empty."""
+    if not isinstance(data, dict):
+        return data
+    tidy: dict[str, Any] = {}
+    for written, value in data.items():
+        key = snake(str(written))
+        if key in tidy:
+            raise ValueError(f"'{key}' is set twice: remove one")
+        # A null length means something: vLLM's own default.
+        if value is not None or key == "num_speculative_tokens":
+            tidy[key] = value
+    return tidy
+
+
+def overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
+    """`base` with `top` laid over it, nested mappings merged."""
+    merged = dict(base)
+    for key, value in top.items():
+        below = merged.get(key)
+        both = isinstance(below, dict) and isinstance(value, dict)
+        merged[key] = overlay(merged[key], value) if both else value
+    return merged
+
+
+def nest(path: list[str], value: Any) -> dict[str, Any]:
+    """`a.b: 1` as `{a: {b: 1}}`."""
+    return {path[0]: nest(path[1:], value) if path[1:] else value}
+
+
+def method_name(word: str) -> str:
+    # A dotted name is a class of the user's own.
+    return word if "." in word else _METHOD_SPELLINGS.get(snake(word), snake(word))
+
+
+def adapter_names(modules: Any) -> tuple[str, ...]:
+    """The names in `--lora-modules`, written as `name=path` or as JSON."""
+    names = []
+    for module in modules if isinstance(modules, list | tuple) else [modules]:
+        if isinstance(module, str) and module.lstrip().startswith("{"):
+            module = json.loads(module)
+        names.append(module.get("name") if isinstance(module, dict) else str(module).split("=")[0])
+    return tuple(str(name) for name in names if name)
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str):
+        if value.lstrip().startswith("["):
+            return json.loads(value)
+        return [word.strip() for word in value.split(",") if word.strip()]
+    return [value] if isinstance(value, int) else value
+
+
+def _name(name: str) -> str:
+    if not name.strip() or not name.isprintable():
+        raise ValueError(f"{name!r} cannot be a name: use printable characters")
+    return name.strip()
+
+
+def _checkpoint(source: str) -> str:
+    source = _name(source)
+    return str(Path.home() / source[2:]) if source.startswith("~/") else source
+
+
+def _whole_number(value: Any) -> int | None:
+    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,9}\s*", value):
+        value = int(value)
+    return value if type(value) is int and 0 <= value <= MAX_LENGTH else None
+
+
+def _length(value: Any) -> int | Literal["auto"]:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    if (number := _whole_number(value)) is None:
+        raise ValueError(f"{value!r} is no proposal length: give `auto` or 0 to {MAX_LENGTH}")
+    return number
+
+
+def _lengths(value: Any) -> tuple[int, ...]:
+    written = _listed(value)
+    numbers = [_whole_number(v) for v in written] if isinstance(written, list | tuple) else [None]
+    if None in numbers or not any(numbers):
+        raise ValueError(f"give whole numbers from 0 to {MAX_LENGTH}, at least one above 0")
+    return tuple(sorted({number for number in numbers if number is not None}))
+
+
+def _devices(devices: tuple[int, ...]) -> tuple[int, ...]:
+    if not devices or min(devices) < 0 or len(set(devices)) < len(devices):
+        raise ValueError("give each GPU's number once, counted from 0")
+    return devices
+
+
+def _options(written: dict[str, Any]) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for key, value in written.items():
+        head, *rest = key.split(".")
+        if value is not None:
+            options = overlay(options, nest([snake(head), *rest], value))
+    check_engine_options(options)
+    adapter_names(options.get("lora_modules", ()))
+    return options
+
+
+def _environment(written: Any) -> Any:
+    if not isinstance(written, dict):
+        return written
+    for name, value in written.items():
+        if not re.fullmatch(r"[^=\s\0]+", str(name)) or "\0" in str(value):
+            raise ValueError(f"{name!r} cannot be set as an environment variable")
+    return {name: int(v) if isinstance(v, bool) else v for name, v in written.items()}
+
+
+def _access_log(value: Any) -> Any:
+    # YAML reads a bare `off` as false.
+    return {False: "off", True: "text"}[value] if isinstance(value, bool) else str(value).lower()
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Checkpoint = Annotated[str, AfterValidator(_checkpoint)]
+Method = Annotated[Name, AfterValidator(method_name)]
+Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]
+Devices = Annotated[tuple[int, ...], BeforeValidator(_listed), AfterValidator(_devices)]
+Length = Annotated[
+    int | Literal["auto"], PlainValidator(_length, json_schema_input_type=int | Literal["auto"])
+]
+Lengths = Annotated[tuple[int, ...], BeforeValidator(_lengths)]
+Options = Annotated[dict[str, Any], AfterValidator(_options)]
+Environment = Annotated[dict[str, str], BeforeValidator(_environment)]
+AccessLog = Annotated[Literal["text", "json", "off"], BeforeValidator(_access_log)]

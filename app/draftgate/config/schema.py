@@ -1,0 +1,239 @@
+"""Every setting, declared once. Flags and environment variables derive from these classes."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from draftgate.config import fields
+from draftgate.errors import nearest
+
+NONE = "none"
+AUTO: Literal["auto"] = "auto"
+# The name of a drafter written in place with no method, until its checkpoint has been read.
+UNNAMED = "drafter"
+METHODS = ("mtp", "gemma4_mtp", "eagle3", "dflash", "dspark", "ngram", "suffix", "draft_model")
+
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(gt=0)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, coerce_numbers_to_str=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy_keys(cls, data: Any) -> Any:
+        return fields.tidy_keys(data)
+
+
+class Server(Section):
+    host: str = "127.0.0.1"
+    """Address to listen on."""
+    port: int = Field(8000, ge=0, le=65535)
+    """Port to listen on; 0 takes a free one."""
+    uds: str | None = None
+    """Listen on this Unix socket instead."""
+    root_path: str = ""
+    """Path prefix that a proxy in front strips."""
+    ssl_keyfile: str | None = None
+    """TLS private key."""
+    ssl_certfile: str | None = None
+    """TLS certificate."""
+    ssl_ca_certs: str | None = None
+    """CA certificates that client certificates are checked against."""
+    ssl_cert_reqs: int = Field(0, ge=0, le=2)
+    """Client certificate: 0 not asked for, 1 optional, 2 required."""
+    ssl_ciphers: str | None = None
+    """OpenSSL cipher list for TLS 1.2."""
+    enable_ssl_refresh: bool = False
+    """Reload the TLS files when they change."""
+    allowed_origins: fields.Words = ()
+    """Browser origins that may call the server; `*` for any."""
+    allowed_methods: fields.Words = ("*",)
+    """Methods that those origins may use."""
+    allowed_headers: fields.Words = ("*",)
+    """Headers that those origins may send."""
+    allow_credentials: bool = False
+    """Let those origins send cookies."""
+    shutdown_timeout: float = Field(30, ge=0, allow_inf_nan=False)
+    """Seconds that requests in flight get to finish after SIGTERM."""
+    max_body_bytes: Count = 64 * 2**20
+    """Largest request body."""
+    max_json_depth: int = Field(128, gt=0, le=500)
+    """Deepest nesting in a request body."""
+    max_n: Count = 128
+    """Largest `n` in a request."""
+    client_timeout: Seconds = 300
+    """Seconds that a client may go without sending its body or reading its stream."""
+    access_log: fields.AccessLog = "text"
+    """Access log format: `text`, `json` or `off`."""
+    disable_access_log_for_endpoints: fields.Words = ("/live", "/health", "/ready", "/metrics")
+    """Paths left out of the access log."""
+    uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = "warning"
+    """Level of the HTTP server's own log."""
+    log_dir: str | None = None
+    """Folder for the engines' logs; by default `draftgate` in the user's state folder."""
+    log_interval: Seconds = 10
+    """Seconds between the log lines of a busy model."""
+    metrics_window: Seconds = 30
+    """Seconds that the gauges look back."""
+
+    @model_validator(mode="after")
+    def _tls_is_whole(self) -> Self:
+        if not self.ssl_certfile and (self.ssl_keyfile or self.ssl_cert_reqs):
+            raise ValueError("TLS options need a certificate: set ssl_certfile too")
+        return self
+
+
+class Drafter(Section):
+    """vLLM's `--speculative-config` keys and ours. The engine process checks vLLM's."""
+
+    model_config = ConfigDict(extra="allow")
+
+    method: fields.Method | None = None
+    """How drafts are made; worked out from the checkpoint when left out."""
+    model: fields.Checkpoint | None = None
+    """The draft checkpoint: a hub id or a folder."""
+    num_speculative_tokens: fields.Length | None = AUTO
+    """A fixed proposal length or `auto`. Null leaves it to vLLM."""
+    candidate_lengths: fields.Lengths | None = None
+    """The lengths that `auto` chooses among, and that can be set live."""
+    engine: fields.Options = {}
+    """Engine options laid over the model's."""
+    env: fields.Environment = {}
+    """Environment variables laid over the model's."""
+
+    @property
+    def vllm_keys(self) -> dict[str, Any]:
+        """The remaining `--speculative-config` keys."""
+        return dict(self.model_extra or {})
+
+    @model_validator(mode="after")
+    def _is_usable(self) -> Self:
+        for key in self.vllm_keys:
+            if meant := nearest(key, type(self).model_fields, cutoff=0.8):
+                raise ValueError(f"unknown key '{key}'. Did you mean '{meant}'?")
+        if self.method is None and self.model is None and "subfolder" not in self.vllm_keys:
+            raise ValueError(f"a drafter needs a `model` or a `method` ({', '.join(METHODS)})")
+        if self.num_speculative_tokens == 0 and not self.candidate_lengths:
+            raise ValueError(
+                "a fixed length of 0 needs `candidate_lengths`. To serve without a drafter, "
+                "select `none`"
+            )
+        return self
+
+
+class Model(Section):
+    model: fields.Checkpoint
+    """The target: a hub id or a folder."""
+    aliases: fields.Names = ()
+    """Other names that clients may send."""
+    drafter: str = NONE
+    """A key of `drafters`, a method, `none`, or a drafter in place. Default: the first declared."""
+    drafters: dict[fields.Name, Drafter] = {}
+    """The drafters that can be selected, by name."""
+    engine: fields.Options = {}
+    """Any `vllm serve` option."""
+    env: fields.Environment = {}
+    """Environment variables of the engine."""
+    devices: fields.Devices | None = None
+    """The GPUs to use, counted among those visible."""
+    per_request_length: bool = False
+    """Let a request lower its own proposal length."""
+    stall_timeout: Seconds = 60
+    """Seconds without progress, with requests waiting, before the engine is restarted."""
+    hold_timeout: Seconds = 600
+    """Seconds that a request waits for a restart or a swap before it gets a 503."""
+    drain_timeout: Seconds = 300
+    """Seconds that a swap waits for requests in flight before it is called off."""
+    start_timeout: Seconds = 3600
+    """Seconds that an engine may take to load."""
+    max_queued_requests: Count = 2048
+    """Requests in flight or held, past which the next gets a 503."""
+    max_restarts: int = Field(3, ge=0)
+    """Restarts in a row before the drafter is dropped, and again before the model is given up."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _declare_selected_drafter(cls, data: Any) -> Any:
+        """After this, `drafter` is always `none` or a key of `drafters`."""
+        data = fields.tidy_keys({"model": data} if isinstance(data, str) else data)
+        if not isinstance(data, dict) or not isinstance(data.get("drafters", {}), dict):
+            return data
+        drafters = {str(key): value for key, value in data.get("drafters", {}).items()}
+        name = select_drafter(data.get("drafter", next(iter(drafters), NONE)), drafters)
+        return {**data, "drafter": name, "drafters": drafters}
+
+    @field_validator("drafters")
+    @classmethod
+    def _none_is_reserved(cls, drafters: dict[str, Drafter]) -> dict[str, Drafter]:
+        if any(name.lower() == NONE for name in drafters):
+            raise ValueError("`none` means no drafter: give this one another name")
+        return drafters
+
+    def engine_options(self, drafter: str) -> dict[str, Any]:
+        """The model's engine options with a drafter's laid over them."""
+        declared = self.drafters.get(drafter)
+        return fields.overlay(self.engine, declared.engine if declared else {})
+
+    def environment(self, drafter: str) -> dict[str, str]:
+        declared = self.drafters.get(drafter)
+        return {**self.env, **(declared.env if declared else {})}
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names of the LoRA adapters."""
+        return fields.adapter_names(self.engine.get("lora_modules", ()))
+
+
+def select_drafter(choice: Any, drafters: dict[str, Any]) -> str:
+    """The name that `choice` selects. A method or a drafter in place is added to `drafters`."""
+    if isinstance(choice, dict):
+        method = fields.tidy_keys(choice).get("method")
+        name = fields.method_name(str(method)) if method else UNNAMED
+        if name in drafters:
+            raise ValueError(
+                f"the drafter written in place would be named '{name}', as is one in `drafters`. "
+                "Move it there under another name"
+            )
+        drafters[name] = choice
+        return name
+    word = NONE if choice is False else str(choice).strip()
+    if word in drafters:
+        return word
+    for name in (NONE, *drafters):
+        if name.lower() == word.lower():
+            return name
+    method = fields.method_name(word)
+    if method in METHODS:
+        for name, declared in drafters.items():
+            written = fields.tidy_keys(declared).get("method") if isinstance(declared, dict) else ""
+            if fields.method_name(str(written)) == method:
+                return name
+        drafters[method] = {"method": method}
+        return method
+    choices = [*drafters, *(m for m in METHODS if m not in drafters), NONE]
+    hint = f" Did you mean '{meant}'?" if (meant := nearest(word, choices)) else ""
+    raise ValueError(f"no drafter is named '{word}'.{hint} The choices: {', '.join(choices)}")
+
+
+class Config(Section):
+    version: Literal[1] = 1
+    """The format's version."""
+    server: Server = Server()
+    models: dict[fields.Name, Model] = Field(min_length=1)
+    """The models, by the name that clients send."""
+
+    @model_validator(mode="after")
+    def _names_are_unique(self) -> Self:
+        owners: dict[str, str] = {}
+        for name, model in self.models.items():
+            for served in (name, *model.aliases, *model.adapters):
+                if owners.setdefault(served, name) != name:
+                    raise ValueError(
+                        f"models.{owners[served]} and models.{name} both answer to '{served}'. "
+                        "Rename one"
+                    )
+        return self

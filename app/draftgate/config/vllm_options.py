@@ -1,0 +1,44 @@
+"""The `vllm serve` options that cannot go to an engine, each with its reason."""
+
+from typing import Any
+
+_SERVER = "the gateway owns it. Set it under `server:`"
+_DRAFTER = "declare the drafter under `drafter:` or `drafters:` instead"
+_NO_GRPC = "draftgate serves HTTP only"
+_ONE_FRONT = "each model has one API process. Run replicas to scale out"
+_MULTI_NODE = "follower nodes would not get the drafter. Use `--distributed-executor-backend ray`"
+
+REFUSED = {
+    **dict.fromkeys(("host", "port", "uds", "root_path", "shutdown_timeout"), _SERVER),
+    **dict.fromkeys(("ssl_keyfile", "ssl_certfile", "ssl_ca_certs", "ssl_cert_reqs"), _SERVER),
+    **dict.fromkeys(("ssl_ciphers", "enable_ssl_refresh", "allow_credentials"), _SERVER),
+    **dict.fromkeys(("allowed_origins", "allowed_methods", "allowed_headers"), _SERVER),
+    **dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens"), _DRAFTER),
+    **dict.fromkeys(("grpc", "grpc_port"), _NO_GRPC),
+    **dict.fromkeys(("headless", "node_rank", "nnodes"), _MULTI_NODE),
+    "api_server_count": _ONE_FRONT,
+    "data_parallel_multi_port_external_lb": _ONE_FRONT,
+    "api_key": "keys belong to the gateway. Set DRAFTGATE_API_KEY",
+    "model": "name it in the model's own `model:`",
+    "served_model_name": "the model's key is its name, and `aliases:` adds more",
+    "config": "write the options under `engine:`",
+    "enable_offline_docs": "the engine's own pages are not relayed",
+    "enable_tokenizer_info_endpoint": "/tokenizer_info is not relayed",
+    "enable_scale_out": "the scale-out routes are not relayed",
+    "tokens_only": "/inference/v1/generate is not relayed",
+}
+# Values that ask for what draftgate does anyway.
+_HARMLESS: dict[str, Any] = {"nnodes": 1, "node_rank": 0, "api_server_count": 1}
+
+
+def refusal(option: str, value: Any) -> str | None:
+    """Why an engine cannot take this option, if it cannot."""
+    if option not in REFUSED or value is False or str(_HARMLESS.get(option)) == str(value):
+        return None
+    return f"--{option.replace('_', '-')} cannot be honoured here: {REFUSED[option]}"
+
+
+def check_engine_options(options: dict[str, Any]) -> None:
+    for option, value in options.items():
+        if reason := refusal(option, value):
+            raise ValueError(reason)

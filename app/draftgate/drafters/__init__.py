@@ -1,0 +1,1 @@
+"""What each method needs, reading checkpoints, the fit check, and recipes."""

@@ -1,0 +1,79 @@
+"""The JSON of the admin routes."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from draftgate.config import fields
+
+
+class Figures(BaseModel):
+    """Over the recent window. A ratio with no data is null."""
+
+    output_tokens_per_second: float
+    acceptance_rate: float | None
+    mean_accepted_length: float | None
+    tokens_per_step: float | None
+    proposal_length: float | None
+    proposal_gain_ratio: float | None
+    position_acceptance_rate: list[float | None]
+
+
+class Moment(BaseModel):
+    """One point of the recent history, covering the seconds since the point before."""
+
+    time: float
+    output_tokens_per_second: float
+    acceptance_rate: float | None
+    mean_accepted_length: float | None
+    proposal_length: float | None
+
+
+class DeclaredDrafter(BaseModel):
+    name: str
+    method: str | None
+    model: str | None
+
+
+class SwapView(BaseModel):
+    previous: str
+    requested: str
+    outcome: Literal["running", "done", "failed"]
+    error: str | None
+    started: float
+    finished: float | None
+
+
+class ModelView(BaseModel):
+    name: str
+    model: str
+    aliases: list[str]
+    state: Literal["starting", "ready", "draining", "swapping", "restarting", "failed", "stopped"]
+    drafter: str
+    """The drafter that serves; `none` after a fallback."""
+    method: str
+    selected_drafter: str
+    fallback: bool
+    drafters: list[DeclaredDrafter]
+    num_speculative_tokens: int | Literal["auto"]
+    current_length: int
+    candidate_lengths: list[int]
+    requests_in_flight: int
+    restarts: dict[str, int]
+    vllm_version: str | None
+    warnings: list[str]
+    last_error: str | None
+    last_swap: SwapView | None
+    figures: Figures
+    history: list[Moment]
+
+
+class ModelsView(BaseModel):
+    models: list[ModelView]
+
+
+class DrafterChange(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    drafter: str | None = None
+    num_speculative_tokens: fields.Length | None = None

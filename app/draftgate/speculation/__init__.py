@@ -1,0 +1,1 @@
+"""Pure arithmetic: acceptance statistics and the proposal-length controller."""

@@ -1,0 +1,1 @@
+"""The life of an engine: start, canary, watchdog, drain, swap."""

@@ -1,0 +1,1 @@
+"""Measuring drafters on a workload, and comparing their output."""
