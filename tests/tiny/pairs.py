@@ -1,0 +1,53 @@
+"""The five learned methods, each with a target that it fits."""
+
+from dataclasses import dataclass, field
+
+from .store import checkpoint
+
+INTERPRETER = {"DRAFTGATE_TRITON_INTERPRETER": "1"}
+
+# vLLM options under which a tiny model starts quickly and takes little memory.
+ENGINE = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_model_len": 1024,
+    "max_num_seqs": 16,
+    "max_num_batched_tokens": 1024,
+    "kv_cache_memory_bytes": 2**28,
+}
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Names of checkpoints. `method` is also the drafter's name in the oracle."""
+
+    method: str
+    target: str
+    draft: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+
+    def drafter(self, **settings):
+        """The drafter, as a draftgate config writes it."""
+        model = {"model": str(checkpoint(self.draft))} if self.draft else {}
+        return {"method": self.method, **model, **settings}
+
+    def model(self, **settings):
+        """An entry of a draftgate config's `models`, with `settings` added to its drafter."""
+        return {
+            "model": str(checkpoint(self.target)),
+            "drafter": self.drafter(**settings),
+            "engine": dict(ENGINE),
+            "env": dict(self.env),
+        }
+
+
+FIVE = {
+    pair.method: pair
+    for pair in [
+        Pair("mtp", "mtp_target"),
+        Pair("gemma4_mtp", "gemma4_target", "gemma4_assistant"),
+        Pair("eagle3", "target", "eagle3"),
+        Pair("dflash", "target", "dflash"),
+        Pair("dspark", "target", "dspark", INTERPRETER),
+    ]
+}
