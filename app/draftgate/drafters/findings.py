@@ -1,0 +1,46 @@
+"""What a check has to say."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+Level = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An error is certain, a warning is a doubt, and a note says what was decided."""
+
+    level: Level
+    place: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.message}"
+
+
+@dataclass
+class Report:
+    """Collects the findings about one place in the config."""
+
+    place: str
+    findings: list[Finding] = field(default_factory=list)
+
+    def error(self, message: str) -> None:
+        self._add("error", message)
+
+    def warning(self, message: str) -> None:
+        self._add("warning", message)
+
+    def note(self, message: str) -> None:
+        self._add("note", message)
+
+    def _add(self, level: Level, message: str) -> None:
+        # Messages quote checkpoints, whose text must not reach a terminal as control codes.
+        shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
+        if (finding := Finding(level, self.place, shown)) not in self.findings:
+            self.findings.append(finding)
+
+
+def errors_in(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(finding for finding in findings if finding.level == "error")
