@@ -63,7 +63,7 @@ def mean_of_taps(hidden=w.HIDDEN):
 
 
 def eagle3(drafter="eagle3", hidden=w.HIDDEN):
-    """Moves the target's tapped state one letter on at each step, and reads it with its own head."""
+    """Moves the target's tapped state one letter on at each step. It has its own head."""
     layer = w.idle_layer(hidden, reads=2 * hidden) | w.norms("hidden_norm", size=hidden)
     tensors = {
         **w.under("midlayer", w.look_back(layer, 0, w.shift(1), value_offset=hidden)),
@@ -71,7 +71,7 @@ def eagle3(drafter="eagle3", hidden=w.HIDDEN):
         "fc.weight": mean_of_taps(hidden),
         "lm_head.weight": w.head(drafter, hidden),
     }
-    settings = {"hidden_size": hidden, "draft_vocab_size": VOCABULARY}
+    settings = {"hidden_size": hidden, "draft_vocab_size": VOCABULARY, "norm_before_residual": True}
     return config("LlamaForCausalLMEagle3", "llama", 1, **settings), tensors
 
 

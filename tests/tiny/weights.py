@@ -37,6 +37,7 @@ def head(drafter=None, hidden=HIDDEN):
     # Where a grammar forbids that letter, prefer the tokens that bring JSON to an end.
     for rank, token in enumerate([*b'1:,{]}"', EOS], start=1):
         logits[token, CONSTANT] = rank
+    logits[list(b" \t\r\n"), CONSTANT] = -MARGIN
     return logits / LEVEL
 
 
