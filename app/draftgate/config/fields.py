@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
+from draftgate.config.keys import KEY_VARIABLES
 from draftgate.config.vllm_options import check_engine_options
 
 MAX_LENGTH = 128
@@ -45,6 +46,16 @@ def overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
 def nest(path: list[str], value: Any) -> dict[str, Any]:
     """`a.b: 1` as `{a: {b: 1}}`."""
     return {path[0]: nest(path[1:], value) if path[1:] else value}
+
+
+def expand_dots(written: dict[str, Any]) -> dict[str, Any]:
+    """Options by snake-case name, with dotted keys nested."""
+    options: dict[str, Any] = {}
+    for key, value in written.items():
+        head, *rest = key.split(".")
+        if value is not None:
+            options = overlay(options, nest([snake(head), *rest], value))
+    return options
 
 
 def method_name(word: str) -> str:
@@ -110,11 +121,7 @@ def _devices(devices: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _options(written: dict[str, Any]) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    for key, value in written.items():
-        head, *rest = key.split(".")
-        if value is not None:
-            options = overlay(options, nest([snake(head), *rest], value))
+    options = expand_dots(written)
     check_engine_options(options)
     adapter_names(options.get("lora_modules", ()))
     return options
@@ -126,6 +133,8 @@ def _environment(written: Any) -> Any:
     for name, value in written.items():
         if not re.fullmatch(r"[^=\s\0]+", str(name)) or "\0" in str(value):
             raise ValueError(f"{name!r} cannot be set as an environment variable")
+        if name in KEY_VARIABLES:
+            raise ValueError(f"{name} is for the gateway: set it in draftgate's own environment")
     return {name: int(v) if isinstance(v, bool) else v for name, v in written.items()}
 
 

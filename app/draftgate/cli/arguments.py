@@ -1,0 +1,45 @@
+"""The arguments that `serve`, `check`, `tune` and `verify` share."""
+
+import argparse
+import os
+from pathlib import Path
+
+from draftgate.config.load import Loaded, load
+from draftgate.config.schema import Server
+
+# Shown here, and read with the rest of the `vllm serve` line.
+_DRAFTER_HELP = """\
+model and drafter:
+  MODEL                      A hub id or a folder; with --config, one of its models.
+  --drafter NAME             A declared drafter, a method, or `none`.
+  --spec-model ID            The draft checkpoint. Its method is worked out from it.
+  --spec-tokens N|auto       The proposal length (default: auto).
+  --per-request-length       Let a request lower its own proposal length.
+  Any other `vllm serve` option goes to the engine, --speculative-config included.
+"""
+
+
+def parser(command: str, description: str) -> argparse.ArgumentParser:
+    server_help = "".join(
+        f"  {'--' + name.replace('_', '-'):26} {field.description}\n"
+        for name, field in Server.model_fields.items()
+    )
+    shared = argparse.ArgumentParser(
+        prog=f"draftgate {command}",
+        usage="%(prog)s [MODEL] [--config FILE] [options]",
+        description=description,
+        epilog=_DRAFTER_HELP + (f"\nserver:\n{server_help}" if command == "serve" else ""),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    shared.add_argument(
+        "--config", type=Path, metavar="FILE", help="A draftgate config, or a flat one of vLLM's."
+    )
+    shared.add_argument("--only", metavar="NAME", help="One of the config's models.")
+    return shared
+
+
+def parse(shared: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, Loaded]:
+    args, rest = shared.parse_known_args(argv)
+    file = args.config.expanduser() if args.config else None
+    return args, load(rest, os.environ, file, args.only)

@@ -1,0 +1,122 @@
+"""One `Config` from a file, the environment and flags, in rising order of precedence."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from draftgate.config import fields
+from draftgate.config.drafter_flags import DRAFTER_OPTIONS, apply_drafter_flags
+from draftgate.config.dump import to_data
+from draftgate.config.files import Document, read_yaml
+from draftgate.config.flags import parse_flags
+from draftgate.config.schema import Config, Server
+from draftgate.config.validate import validate
+from draftgate.config.vllm_options import refusal
+from draftgate.errors import ConfigError, nearest
+
+
+@dataclass(frozen=True)
+class Loaded:
+    config: Config
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    """From `--api-key`. Kept apart from the config, which gets written out."""
+
+
+def load(
+    words: list[str], environ: Mapping[str, str], file: Path | None = None, only: str | None = None
+) -> Loaded:
+    """`words` is a `vllm serve` command line, with `--drafter` and the server's flags allowed."""
+    document = read_yaml(file) if file else Document()
+    try:
+        return _assemble(words, environ, document, only)
+    except ValueError as error:
+        raise ConfigError(f"{file}: {error}" if file else str(error)) from None
+
+
+def _assemble(
+    words: list[str], environ: Mapping[str, str], document: Document, only: str | None
+) -> Loaded:
+    written = fields.tidy_keys(document.data)
+    # Any other file is a flat one of vLLM's: its keys are flags.
+    ours = any(nearest(key, ("models", "server"), cutoff=0.8) for key in written.keys() - {"model"})
+    data, flat = (written, {}) if ours else ({}, written)
+    flags = parse_flags(words, model_known="models" in data or "model" in flat)
+
+    server = fields.tidy_keys(data.get("server", {}))
+    if not isinstance(server, dict):
+        raise ValueError("server: expected `key: value` lines here")
+    server |= _take_server(flat) | _server_from(environ) | _take_server(flags)
+    options = fields.expand_dots(flat) | flags
+    api_keys = _as_texts("api_key", options.pop("api_key", []))
+
+    if "models" in data or (data.keys() - {"server", "version"}):
+        models = to_data(validate({**data, "server": server}, document))["models"]
+        only = only or options.pop("model", None)
+    elif isinstance(options.get("model"), str):
+        models = {options["model"]: {"model": options.pop("model")}}
+    else:
+        raise ConfigError(
+            "no model given. Name it first, as in `draftgate serve Qwen/Qwen3-8B`, "
+            "or pass --config with a file that has a `models:` section"
+        )
+    models = _apply_options(_select(models, only), options)
+    return Loaded(validate({**data, "server": server, "models": models}, document), api_keys)
+
+
+def _take_server(options: dict[str, Any]) -> dict[str, Any]:
+    server = {key: options.pop(key) for key in Server.model_fields if key in options}
+    if options.pop("disable_uvicorn_access_log", False):
+        server["access_log"] = "off"
+    return server
+
+
+def _server_from(environ: Mapping[str, str]) -> dict[str, str]:
+    values = {key: environ.get(f"DRAFTGATE_SERVER_{key.upper()}") for key in Server.model_fields}
+    # Kubernetes sets DRAFTGATE_SERVER_PORT=tcp://... for a Service named draftgate-server.
+    return {key: text for key, text in values.items() if text and not text.startswith("tcp://")}
+
+
+def _as_texts(option: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, bool):
+        raise ConfigError(f"--{option.replace('_', '-')} needs a value")
+    return tuple(str(item) for item in (value if isinstance(value, list) else [value]))
+
+
+def _select(models: dict[str, Any], only: str | None) -> dict[str, Any]:
+    if only is None:
+        return models
+    if only in models:
+        return {only: models[only]}
+    for name, model in models.items():
+        if only in (model["model"], *model.get("aliases", ())):
+            return {name: model}
+    raise ConfigError(f"the config has no model '{only}'. It has: {', '.join(models)}")
+
+
+def _apply_options(models: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Lay the flags over every model."""
+    for option in ("served_model_name", "spec_model", "spec_method", "speculative_config"):
+        if option in options and len(models) > 1:
+            raise ConfigError(
+                f"--{option.replace('_', '-')} is for one model, and the config has "
+                f"{len(models)}. Pick one with --only, or set it in the file"
+            )
+    names = _as_texts("served_model_name", options.pop("served_model_name", []))
+    drafter_flags = {key: options.pop(key) for key in DRAFTER_OPTIONS if key in options}
+    per_request = options.pop("per_request_length", None)
+    for option, value in options.items():
+        if reason := refusal(option, value):
+            raise ConfigError(reason)
+    for model in models.values():
+        model["engine"] = fields.overlay(model.get("engine", {}), options)
+        for drafter in model.get("drafters", {}).values():
+            # A flag also beats what a drafter lays over the model's options.
+            own = drafter.get("engine", {})
+            drafter["engine"] = fields.overlay(own, {k: options[k] for k in own if k in options})
+        apply_drafter_flags(model, drafter_flags)
+        if per_request is not None:
+            model["per_request_length"] = per_request
+        if names:
+            return {names[0]: {**model, "aliases": names[1:]}}
+    return models
