@@ -1,0 +1,160 @@
+"""The engine process's side of the proposal length: sets it up, reads it and changes it."""
+
+import argparse
+import os
+import time
+from collections import deque
+from typing import Any, Literal
+
+from draftgate.config.launch import Launch, LengthState, Speculation
+from draftgate.engine.obstacles import TABLE_KEY, find_obstacle
+from draftgate.engine.steering import PLAN_VARIABLE, UTILITY, Plan, Report
+from draftgate.speculation.counters import Counters, ratio
+
+SCHEDULER = "draftgate.engine.scheduler.build"
+GAIN_WINDOW = 30.0
+"""Seconds that the gain ratio looks back."""
+LARGEST_BATCH = 2048
+"""No default of vLLM's `max_num_seqs` is larger."""
+ADVICE = (
+    "`auto` has kept this drafter at length 0 nearly all the time, yet it still runs every step "
+    "and holds memory. Select the drafter `none` for this traffic"
+)
+
+
+class Lengths:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._plan: Plan | None = None
+        self._core: Any = None
+        self._length = 0
+        self._notes: list[str] = []
+        self._times: deque[tuple[float, float, float]] = deque()
+
+    def prepare(self, args: argparse.Namespace) -> None:
+        """Puts the length into vLLM's arguments, with our scheduler if it is to vary."""
+        speculation = self._launch.speculation
+        if speculation is None:
+            return
+        config = args.speculative_config = dict(args.speculative_config or {})
+        plan = _plan(speculation, self._launch.per_request_length)
+        length = speculation.length if speculation.length != "auto" else plan.start
+        if (plan.candidates or plan.per_request) and (obstacle := find_obstacle(args)):
+            if plan.candidates:
+                length = length or plan.start or speculation.default_length
+                if plan.auto:
+                    length = max([row[2] for row in config.get(TABLE_KEY) or ()] or [0]) or length
+                what = "`auto`" if plan.auto else "`candidate_lengths`"
+                self._notes.append(f"{what} does not apply: {obstacle.reason}")
+            if plan.per_request and not obstacle.allows_limits:
+                self._notes.append(f"`per_request_length` does not apply: {obstacle.reason}")
+            plan = Plan(per_request=plan.per_request and obstacle.allows_limits)
+        if plan.candidates:
+            length = plan.candidates[-1] or speculation.default_length
+            largest = getattr(args, "max_num_seqs", None) or LARGEST_BATCH
+            config[TABLE_KEY] = graph_table(plan.candidates, largest)
+        if length is not None:
+            config["num_speculative_tokens"] = length
+        if plan.candidates or plan.per_request:
+            self._plan = plan
+            args.scheduler_cls = SCHEDULER
+            os.environ[PLAN_VARIABLE] = plan.model_dump_json()
+
+    async def attach(self, engine: Any) -> None:
+        """Takes the running `AsyncLLM`."""
+        drafter = engine.vllm_config.speculative_config
+        self._length = (drafter.num_speculative_tokens or 0) if drafter else 0
+        if self._plan is None:
+            return
+        self._core = engine.engine_core
+        try:
+            reports = await self._call(None)
+        except Exception as error:
+            self._core = None
+            self._notes.append(f"the proposal length cannot be read or set: {error}")
+            return
+        if self._plan.candidates and not all(report.steerable for report in reports):
+            self._notes.append("the proposal length is fixed: vLLM cannot vary it in this set-up")
+        self._gain(reports)
+
+    async def read(self) -> tuple[LengthState, Counters | None]:
+        """The state, and the scheduler's counts of decode steps where it keeps them."""
+        if self._plan is None or self._core is None:
+            notes = tuple(self._notes)
+            return LengthState(setting=self._length, current=self._length, notes=notes), None
+        reports = await self._call(None)
+        busiest = max(reports, key=lambda report: report.decode_steps)
+        notes = tuple(self._notes)
+        if fault := next((report.fault for report in reports if report.fault), None):
+            notes += (f"the length control failed, so the length is fixed: {fault}",)
+        if busiest.stays_off and self._launch.speculation and self._launch.speculation.learned:
+            notes += (ADVICE,)
+        gain = self._gain(reports)
+        state = LengthState(
+            setting=busiest.setting,
+            candidates=self._plan.candidates if busiest.steerable else (),
+            current=busiest.current,
+            gain_ratio=gain if busiest.setting == "auto" else None,
+            notes=notes,
+        )
+        return state, Counters(
+            decode_steps=sum(report.decode_steps for report in reports),
+            decode_tokens=sum(report.decode_tokens for report in reports),
+            allowed_draft_tokens=sum(report.allowed_draft_tokens for report in reports),
+        )
+
+    async def set(self, length: int | Literal["auto"]) -> None:
+        """Raises ValueError, with the reason, if the change cannot apply."""
+        if self._core is None:
+            raise ValueError("; ".join(self._notes) or "this engine has one fixed length")
+        reports = await self._call(length)
+        self._times.clear()
+        self._gain(reports)
+
+    async def _call(self, length: int | Literal["auto"] | None) -> list[Report]:
+        """One report for each data-parallel rank."""
+        answers = await self._core.call_utility_all_async(UTILITY, length)
+        for refusal, _ in answers:
+            if refusal:
+                raise ValueError(refusal)
+        return [Report.model_validate_json(report) for _, report in answers]
+
+    def _gain(self, reports: list[Report]) -> float | None:
+        now = time.monotonic()
+        seconds = sum(report.seconds for report in reports)
+        plain_seconds = sum(report.plain_seconds for report in reports)
+        self._times.append((now, seconds, plain_seconds))
+        while len(self._times) > 1 and self._times[1][0] <= now - GAIN_WINDOW:
+            self._times.popleft()
+        _, earlier, plain_earlier = self._times[0]
+        return ratio(plain_seconds - plain_earlier, seconds - earlier)
+
+
+def _plan(speculation: Speculation, per_request: bool) -> Plan:
+    length, candidates = speculation.length, set(speculation.candidates)
+    if not isinstance(length, int):
+        # Start by drafting, near the drafter's own length.
+        drafting = sorted(candidates - {0}) or sorted(candidates) or [speculation.default_length]
+        length = min(drafting, key=lambda other: abs(other - speculation.default_length))
+    if candidates or length == 0:
+        candidates.add(length)
+    if candidates == {length} and length:
+        candidates.clear()
+    return Plan(
+        candidates=tuple(sorted(candidates)),
+        start=length,
+        auto=speculation.length == "auto" and len(candidates) > 1,
+        per_request=per_request,
+    )
+
+
+def graph_table(candidates: tuple[int, ...], largest_batch: int) -> list[tuple[int, int, int]]:
+    """A table of length by batch size that makes a GPU capture graphs for every candidate.
+
+    vLLM captures a length up to the largest batch that the table gives it. Taking turns puts each
+    near the top, wherever `max_num_seqs` turns out to be. The scheduler never follows the table.
+    """
+    return [
+        (size, size, candidates[(size - largest_batch - 1) % len(candidates)])
+        for size in range(1, largest_batch + 1)
+    ]

@@ -1,0 +1,80 @@
+"""Set-ups in which the proposal length cannot change while the engine runs."""
+
+import argparse
+import copy
+from typing import Any, NamedTuple
+
+TABLE_KEY = "num_speculative_tokens_per_batch_size"
+
+
+class Obstacle(NamedTuple):
+    reason: str
+    allows_limits: bool = False
+    """Whether a request can still lower its own length."""
+
+
+def find_obstacle(args: argparse.Namespace) -> Obstacle | None:
+    drafter = {key.replace("-", "_"): value for key, value in args.speculative_config.items()}
+    if getattr(args, "scheduler_cls", None):
+        return Obstacle("`scheduler_cls` is set, and draftgate needs that place for its own")
+    if drafter.get("enable_adaptive_verification"):
+        return Obstacle("`enable_adaptive_verification` has vLLM trim the proposals itself")
+    if (
+        getattr(args, "monokernel", False)
+        or _option(args, "kernel_config", "monokernel")
+        or _option(args, "additional_config", "decode_backend") == "latency_specialized"
+    ):
+        return Obstacle("`monokernel` runs one length only")
+    if missing := _missing_hook():
+        return Obstacle(f"this version of vLLM has no {missing}")
+    if drafter.get(TABLE_KEY):
+        return Obstacle(f"`{TABLE_KEY}` already sets the length", allows_limits=True)
+    if (getattr(args, "data_parallel_size", None) or 1) > 1 and not _ranks_are_independent(args):
+        return Obstacle(
+            "data-parallel ranks could deadlock on different lengths. Run replicas instead",
+            allows_limits=True,
+        )
+    return None
+
+
+def _option(args: argparse.Namespace, group: str, name: str) -> Any:
+    options = getattr(args, group, None)
+    return options.get(name) if isinstance(options, dict) else getattr(options, name, None)
+
+
+def _missing_hook() -> str | None:
+    try:
+        from vllm.config import SpeculativeConfig
+        from vllm.v1.core.sched.scheduler import Scheduler
+        from vllm.v1.engine.core_client import AsyncMPClient
+
+        import draftgate.engine.scheduler  # noqa: F401
+    except ImportError as error:
+        return f"`{error.name}` as draftgate knows it"
+    names = {
+        name
+        for member in vars(Scheduler).values()
+        for name in getattr(getattr(member, "__code__", None), "co_names", ())
+    }
+    hooks = {
+        TABLE_KEY: TABLE_KEY in SpeculativeConfig.__dataclass_fields__,
+        "Scheduler.dynamic_sd_lookup": "dynamic_sd_lookup" in names,
+        "Scheduler.num_spec_tokens": "num_spec_tokens" in names,
+        "call_utility_all_async": hasattr(AsyncMPClient, "call_utility_all_async"),
+    }
+    return next((f"`{name}`" for name, present in hooks.items() if not present), None)
+
+
+def _ranks_are_independent(args: argparse.Namespace) -> bool:
+    """From 0.35, vLLM lets the ranks of a dense model differ in length."""
+    import vllm
+
+    try:
+        if tuple(int(part) for part in vllm.__version__.split(".")[:2]) < (0, 35):
+            return False
+        model = vllm.AsyncEngineArgs.from_cli_args(copy.deepcopy(args)).create_model_config()
+        # A checkpoint in speculators format is not the model that will be served.
+        return not model.is_moe and model.hf_config.model_type not in ("speculators", "eagle")
+    except Exception:
+        # vLLM reports a bad model itself in a moment, and a fixed length is always safe.
+        return False

@@ -1,0 +1,266 @@
+"""The scheduler mixin, which sets each step's proposal length and counts what came of it.
+
+It leans on parts of vLLM that are no public interface, and an exception in a scheduler kills the
+engine. So each hook runs vLLM's own method unguarded and ours guarded, and a fault in ours leaves
+a fixed length.
+"""
+
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from draftgate.config.launch import Message
+from draftgate.speculation.controller import Controller
+from draftgate.speculation.step import Step, total
+
+PLAN_VARIABLE = "DRAFTGATE_LENGTH_PLAN"
+UTILITY = "draftgate_length"
+REQUEST_KEY = "num_speculative_tokens"
+# On vLLM's V1 runner the other methods can only draft their full length, so we cut their drafts.
+V1_VARIABLE_METHODS = ("ngram", "eagle", "eagle3", "mtp", "draft_model")
+
+logger = logging.getLogger("vllm.draftgate")
+
+
+class Plan(Message):
+    """What the engine process asks of the scheduler."""
+
+    candidates: tuple[int, ...] = ()
+    """Empty when vLLM keeps the length, and only requests lower it."""
+    start: int = 0
+    auto: bool = False
+    per_request: bool = False
+
+
+class Report(Message):
+    """What a scheduler answers. Counts run from its start."""
+
+    setting: int | Literal["auto"]
+    current: int
+    steerable: bool
+    fault: str | None
+    stays_off: bool
+    seconds: float
+    plain_seconds: float
+    decode_steps: int
+    decode_tokens: int
+    allowed_draft_tokens: int
+
+
+class _Flight(NamedTuple):
+    """A step that has been scheduled and has not ended."""
+
+    output: Any
+    began: float
+    length: int
+    settled: bool
+    """Whether all its drafts were made under `length`."""
+    held: bool
+    """Whether the drafts made after it have that length too."""
+
+
+class Steering:
+    """Our state in a scheduler. It stands in for vLLM's table of length by batch size."""
+
+    def __init__(self, scheduler: Any, plan: Plan, clock: Callable[[], float]) -> None:
+        self._scheduler, self._plan, self._clock = scheduler, plan, clock
+        self._longest: int = scheduler.num_spec_tokens
+        self._fixed = plan.start if plan.candidates else self._longest
+        self._auto = self._steerable = self._cuts = False
+        self._controller: Controller | None = None
+        self._fault: str | None = None
+        self._limits: dict[str, int] = {}
+        self._flights: deque[_Flight] = deque(maxlen=64)
+        self._lengths = deque([self._fixed], maxlen=1)
+        self._chosen = self._fixed
+        self._ended = 0.0
+        self._steps = self._tokens = self._allowed = 0
+        self.guard(self._take_over)
+
+    def guard(self, hook: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return hook(*args)
+        except Exception as error:
+            if self._fault is None:
+                logger.exception("The proposal length is fixed from now on")
+                self._fault = f"{type(error).__name__}: {error}"
+            if self._auto:
+                self._auto, self._fixed = False, self._plan.start
+            return None
+
+    def _take_over(self) -> None:
+        scheduler, plan = self._scheduler, self._plan
+        if not plan.candidates:
+            return
+        self._fixed = self._longest
+        # Where vLLM has dropped the table, as it does for some layouts, a change is not safe.
+        if scheduler.dynamic_sd_lookup is None:
+            return
+        scheduler.dynamic_sd_lookup = self
+        config = scheduler.vllm_config
+        drafter = config.speculative_config
+        self._cuts = not config.use_v2_model_runner and (
+            drafter.method not in V1_VARIABLE_METHODS or drafter.parallel_drafting
+        )
+        lag = config.parallel_config.pipeline_parallel_size
+        self._lengths = deque([plan.start] * lag, maxlen=lag)
+        self._fixed, self._steerable = plan.start, True
+        if len(plan.candidates) > 1:
+            opening = plan.start or next(length for length in plan.candidates if length)
+            self._controller = Controller(plan.candidates, opening, lag)
+            self._auto = plan.auto
+
+    def __getitem__(self, requests: int) -> int:
+        chosen = None
+        if self._auto and self._controller:
+            chosen = self.guard(self._controller.choose, requests)
+        self._chosen = self._fixed if chosen is None else chosen
+        return self._longest if self._cuts else self._chosen
+
+    def change(self, length: int | Literal["auto"]) -> str | None:
+        """Returns the reason if the change cannot apply."""
+        if not self._steerable:
+            return "this engine's proposal length cannot change while it runs"
+        if length == "auto":
+            if self._fault or not self._controller:
+                return f"`auto` is off until the engine restarts: {self._fault or 'one candidate'}"
+            self._auto = True
+        elif length in self._plan.candidates:
+            self._auto, self._fixed = False, length
+        else:
+            return f"{length} is not one of the candidate lengths {list(self._plan.candidates)}"
+        return None
+
+    def report(self) -> Report:
+        controller = self._controller if self._auto else None
+        return Report(
+            setting="auto" if controller else self._fixed,
+            current=controller.current if controller else self._fixed,
+            steerable=self._steerable,
+            fault=self._fault,
+            stays_off=bool(controller and controller.stays_off),
+            seconds=self._controller.seconds if self._controller else 0.0,
+            plain_seconds=self._controller.plain_seconds if self._controller else 0.0,
+            decode_steps=self._steps,
+            decode_tokens=self._tokens,
+            allowed_draft_tokens=self._allowed,
+        )
+
+    def admit(self, request: Any) -> None:
+        self._limits.pop(request.request_id, None)
+        if self._plan.per_request and request.sampling_params:
+            limit = _limit((request.sampling_params.extra_args or {}).get(REQUEST_KEY))
+            if limit is not None and limit < self._longest:
+                self._limits[request.request_id] = limit
+
+    def cut_drafts(self) -> None:
+        # Always a new list: under async scheduling all requests share one.
+        if self._cuts and (length := self._lengths[-1]) < self._longest:
+            for request in self._scheduler.running:
+                request.spec_token_ids = request.spec_token_ids[:length]
+        for request_id, limit in list(self._limits.items()):
+            if request := self._scheduler.requests.get(request_id):
+                request.spec_token_ids = request.spec_token_ids[:limit]
+            else:
+                del self._limits[request_id]
+
+    def scheduled(self, output: Any) -> None:
+        if not output.num_scheduled_tokens:
+            return
+        chosen = self._chosen if self._steerable else output.num_spec_tokens_to_schedule
+        length = self._lengths[0]
+        settled = self._lengths.count(length) == len(self._lengths)
+        self._flights.append(_Flight(output, self._clock(), length, settled, chosen == length))
+        self._lengths.append(chosen)
+
+    def decoding(self, output: Any, result: Any) -> dict[str, list[int]]:
+        """The tokens of the step's live, decoding requests, which vLLM will trim at a stop."""
+        cached, live = output.scheduled_cached_reqs, self._scheduler.requests
+        tokens = dict(zip(result.req_ids, result.sampled_token_ids or (), strict=False))
+        if _only_decodes(output) and tokens.keys() <= live.keys() and all(tokens.values()):
+            return tokens
+        sizes, drafts = output.num_scheduled_tokens, output.scheduled_spec_decode_tokens
+        return {
+            key: tokens[key]
+            for key, produced in zip(cached.req_ids, cached.num_output_tokens, strict=True)
+            if produced and key in live and tokens.get(key) and (key in drafts or sizes[key] == 1)
+        }
+
+    def ended(self, output: Any, tokens: dict[str, list[int]]) -> None:
+        if not output.num_scheduled_tokens:
+            return
+        while (flight := self._flights.popleft()).output is not output:
+            pass
+        # Steps overlap under async scheduling, so a step costs the gap between two ends.
+        began, self._ended = self._ended, self._clock()
+        if not output.scheduled_cached_reqs.req_ids:
+            began = max(began, flight.began)
+        emitted = Counter(map(len, tokens.values()))
+        self._steps += len(tokens)
+        self._tokens += total(emitted)
+        self._allowed += flight.length * len(tokens) - sum(
+            max(0, flight.length - limit) for key, limit in self._limits.items() if key in tokens
+        )
+        if self._auto and self._controller and flight.settled:
+            drafts = output.scheduled_spec_decode_tokens
+            whole = len(tokens) == len(output.num_scheduled_tokens)
+            verified = drafts.values() if whole else (drafts[k] for k in drafts if k in tokens)
+            steady = whole and flight.held
+            drafted = Counter(map(len, verified))
+            self._controller.observe(
+                Step(flight.length, drafted, emitted, self._ended - began, steady)
+            )
+
+
+def _only_decodes(output: Any) -> bool:
+    cached = output.scheduled_cached_reqs
+    return (
+        not output.scheduled_new_reqs
+        and not cached.resumed_req_ids
+        and all(cached.num_output_tokens)
+    )
+
+
+def _limit(value: object) -> int | None:
+    """A client's value as a length. The gateway refuses bad ones; here they mean no limit."""
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return None
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        return None
+    return int(number) if number >= 0 and number.is_integer() else None
+
+
+if TYPE_CHECKING:
+    _Base = Any
+else:
+    _Base = object
+
+
+class SteeredScheduler(_Base):  # type: ignore[misc]
+    """Goes ahead of vLLM's `Scheduler` or `AsyncScheduler`."""
+
+    def __init__(
+        self, *args: Any, plan: Plan, clock: Callable[[], float] = time.perf_counter, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.steering = Steering(self, plan, clock)
+
+    def add_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        self.steering.guard(self.steering.admit, request)
+        return super().add_request(request, *args, **kwargs)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        self.steering.guard(self.steering.cut_drafts)
+        output = super().schedule(*args, **kwargs)
+        self.steering.guard(self.steering.scheduled, output)
+        return output
+
+    def update_from_output(self, output: Any, result: Any, *args: Any, **kwargs: Any) -> Any:
+        tokens = self.steering.guard(self.steering.decoding, output, result)
+        outputs = super().update_from_output(output, result, *args, **kwargs)
+        self.steering.guard(self.steering.ended, output, tokens or {})
+        return outputs

@@ -1,0 +1,184 @@
+"""Chooses the proposal length that gives the most tokens per second."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import erfc, exp, inf, log, pi, sqrt
+
+from draftgate.speculation.acceptance import Acceptance, Forecast
+from draftgate.speculation.costs import Costs, Curve, Weights
+from draftgate.speculation.step import Step, total
+
+OPENING_STEPS = 8
+"""Steps at the starting length before the first decision."""
+HOLD = 3
+"""Steps between decisions, and timed steps in a probe."""
+MARGIN = 0.005
+CONFIDENCE = 0.5
+"""To take over, a length must lead by the margin plus this many standard deviations."""
+BUDGET = 0.015
+"""The share of throughput that probes may be expected to cost."""
+SAVINGS = 3.0
+"""The most unspent budget that is kept, in steps."""
+HORIZON = 400
+"""Steps over which a probe must be expected to pay for itself."""
+WATCH_BUDGET = 0.007
+WATCH_GAP = 8
+"""At length 0 nothing shows a change of traffic, so single drafts look: their cost and spacing."""
+BASELINE_DOUBT = 0.05
+"""Length 0 is timed until its cost is known this well, for the gain ratio."""
+IDLE_MEMORY = 20_000
+IDLE_STEPS = 200
+
+
+@dataclass(frozen=True)
+class _Lead:
+    """A length against the current one, in log(tokens per second)."""
+
+    mean: float
+    deviation: float
+
+    @property
+    def loss(self) -> float:
+        """The share of a step that probing it is expected to waste."""
+        return max(1 - exp(self.mean), 0.01)
+
+    @property
+    def promise(self) -> float:
+        """The expected improvement from knowing the truth."""
+        z = self.mean / self.deviation
+        return self.deviation * (exp(-z * z / 2) / sqrt(2 * pi) + z * erfc(-z / sqrt(2)) / 2)
+
+
+class Controller:
+    """Call `choose` for each step, and `observe` when a step ends. It keeps no clock.
+
+    `lag` is the number of steps from choosing a length to verifying its drafts.
+    """
+
+    def __init__(self, candidates: Sequence[int], start: int, lag: int = 1) -> None:
+        self.candidates = tuple(sorted(set(candidates)))
+        if len(self.candidates) < 2 or start not in self.candidates:
+            raise ValueError(f"need two or more lengths that include {start}, not {candidates}")
+        self.current = start
+        """The length in force, probes aside."""
+        self.seconds = 0.0
+        self.plain_seconds = 0.0
+        """The time of the steps so far, and what their tokens would have taken at length 0."""
+        self._lag = lag
+        self._acceptance = Acceptance(self.candidates)
+        self._costs = Costs(self.candidates)
+        self._length = start
+        self._remaining = OPENING_STEPS
+        self._steps = self._decided = self._drafted_at = 0
+        self._credit = SAVINGS
+        self._timed_plain = False
+        self._recent_steps = self._recent_idle = 0.0
+
+    @property
+    def stays_off(self) -> bool:
+        """Whether length 0 has won nearly all of the time."""
+        return self._recent_steps >= IDLE_STEPS and self._recent_idle > 0.9 * self._recent_steps
+
+    def choose(self, requests: int) -> int:
+        """The length to draft after a step with this many requests."""
+        if self._remaining <= 0:
+            self._decide(requests)
+        self._remaining -= 1
+        return self._length
+
+    def observe(self, step: Step) -> None:
+        requests = step.requests
+        if not requests:
+            self._account(step.seconds, step.seconds)
+            return
+        self._steps += 1
+        if step.length:
+            self._drafted_at = self._steps
+        if self._acceptance.observe(step):
+            self._remaining = 0
+            self._credit = max(self._credit, SAVINGS / 3)
+        curve = self._costs.curve(requests, self._steps)
+        drafted = total(step.drafted) / requests
+        if step.steady and 0 < step.seconds < inf:
+            curve.observe(requests, drafted, step.seconds)
+            self._timed_plain |= not drafted
+        # Prefill takes as long at any length, so only the decoding part of a step is scaled.
+        cost = curve.value(curve.at(drafted))
+        decoding = step.seconds if step.steady else min(step.seconds, exp(cost))
+        gain = total(step.emitted) / requests * exp(curve.value(curve.at(0)) - cost)
+        self._account(step.seconds, step.seconds + decoding * (gain - 1))
+
+    def _account(self, seconds: float, plain_seconds: float) -> None:
+        if self._timed_plain and 0 < seconds < inf:
+            self.seconds += seconds
+            self.plain_seconds += plain_seconds
+
+    def _decide(self, requests: int) -> None:
+        steps, self._decided = self._steps - self._decided, self._steps
+        self._credit = min(SAVINGS, self._credit + BUDGET * steps)
+        keep = (1 - 1 / IDLE_MEMORY) ** steps
+        self._recent_steps = self._recent_steps * keep + steps
+        self._recent_idle = self._recent_idle * keep + steps * (self.current == 0)
+        self._acceptance.refresh(steps, requests)
+        curve = self._costs.curve(requests, self._steps)
+        probed = self._length != self.current
+        self._length, self._remaining = self.current, HOLD
+        if not self._costs.measured:
+            return
+        leads = self._leads(curve, requests)
+        best = max(leads, key=lambda k: leads[k].mean - CONFIDENCE * leads[k].deviation)
+        if leads[best].mean - CONFIDENCE * leads[best].deviation > MARGIN:
+            self.current = self._length = best
+            self._remaining = HOLD + self._lag
+        elif probed and not (self.current == 0 and self._acceptance.rising):
+            # Timing the current length on both sides of a probe cancels the machine's drift.
+            self._remaining = HOLD + self._lag
+        else:
+            self._probe(leads, curve)
+
+    def _probe(self, leads: dict[int, _Lead], curve: Curve) -> None:
+        steps = HOLD + self._lag
+        length = max(leads, key=lambda k: leads[k].promise / leads[k].loss)
+        if leads[length].promise * HORIZON < leads[length].loss * steps:
+            if self.current == 0:
+                length, steps = max(leads, key=lambda k: leads[k].mean), self._lag
+                gap = max(WATCH_GAP, leads[length].loss * steps / WATCH_BUDGET)
+                if self._steps - self._drafted_at < gap and not self._acceptance.rising:
+                    return
+            elif 0 in leads and self._baseline_is_stale(curve):
+                length = 0
+            else:
+                return
+        if self._credit > 0:
+            self._credit -= leads[length].loss * steps
+            self._length, self._remaining = length, steps
+
+    def _baseline_is_stale(self, curve: Curve) -> bool:
+        present = curve.at(self._acceptance.forecasts[self.current].drafted)
+        return not self._timed_plain or curve.doubt(curve.at(0), present) > BASELINE_DOUBT**2
+
+    def _leads(self, curve: Curve, requests: int) -> dict[int, _Lead]:
+        forecasts = self._acceptance.forecasts
+        ours = forecasts[self.current]
+        our_point, our_cost = _cost(curve, ours, requests)
+        leads = {}
+        for length in self.candidates:
+            if length != self.current:
+                theirs = forecasts[length]
+                point, cost = _cost(curve, theirs, requests)
+                # Two lengths share their first positions, and so the error of those.
+                doubt = (sqrt(theirs.doubt) - sqrt(ours.doubt)) ** 2
+                doubt += theirs.bias + ours.bias + curve.doubt(point, our_point)
+                mean = log(theirs.tokens / ours.tokens * our_cost / cost)
+                leads[length] = _Lead(mean, sqrt(doubt) + 1e-6)
+        return leads
+
+
+def _cost(curve: Curve, forecast: Forecast, requests: int) -> tuple[Weights, float]:
+    """A step's expected time. In a small batch, some steps have no proposal at all."""
+    some = 1 - (1 - forecast.drafting) ** requests
+    parts = [(curve.at(0), 1 - some)] if some < 0.999 else []
+    if some:
+        parts.append((curve.at(forecast.drafted / some), some))
+    point = [(index, weight * share) for at, share in parts for index, weight in at if weight]
+    return point, sum(share * exp(curve.value(at)) for at, share in parts)
