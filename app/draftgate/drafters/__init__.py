@@ -1,1 +1,1 @@
-"""What each method needs, reading checkpoints, the fit check, and recipes."""
+"""What each method needs, reading checkpoints, the fit check, and the published recipes."""

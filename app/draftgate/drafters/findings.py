@@ -25,12 +25,19 @@ class Report:
 
     place: str
     findings: list[Finding] = field(default_factory=list)
+    complete: bool = True
+    """Whether all that decides the fit could be compared."""
 
     def error(self, message: str) -> None:
         self._add("error", message)
 
     def warning(self, message: str) -> None:
         self._add("warning", message)
+
+    def unchecked(self, message: str) -> None:
+        """A warning that leaves the fit unknown."""
+        self.complete = False
+        self.warning(message)
 
     def note(self, message: str) -> None:
         self._add("note", message)

@@ -1,50 +1,129 @@
-"""Turns a declared drafter into what an engine starts with."""
+"""Turns a declared drafter into what an engine starts with, and checks it on the way."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from draftgate.config.launch import Speculation
-from draftgate.config.schema import AUTO, NONE, Config, Model
-from draftgate.drafters.findings import Finding, errors_in
+from draftgate.config.schema import NONE, UNNAMED, Config, Drafter, Model
+from draftgate.drafters import formats
+from draftgate.drafters.checkpoint import Checkpoint, Shelf
+from draftgate.drafters.files import Unreadable
+from draftgate.drafters.findings import Finding, Report, errors_in
+from draftgate.drafters.fit import Pairing, check_fit
+from draftgate.drafters.lengths import check_lengths, choose_lengths
+from draftgate.drafters.methods import UNKNOWN, describe, vllm_name
+from draftgate.drafters.quirks import check_settings
+from draftgate.drafters.resolve import Resolution, open_target
+
+_NGRAM_WINDOW = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
 
 @dataclass(frozen=True)
 class Plan:
     speculation: Speculation | None
+    """None without a drafter, or when errors leave nothing to run."""
     engine: dict[str, Any]
     env: dict[str, str]
     findings: tuple[Finding, ...]
+    checked: bool = True
+    """False if the fit is unknown, since a checkpoint could not be inspected."""
 
     @property
     def errors(self) -> tuple[Finding, ...]:
         return errors_in(self.findings)
 
 
-def plan_drafter(name: str, model: Model, drafter: str) -> Plan:
-    engine, env = model.engine_options(drafter), model.environment(drafter)
-    if drafter == NONE:
-        return Plan(None, engine, env, ())
-    declared = model.drafters[drafter]
-    method = declared.method or "draft_model"
-    config = {"method": "mtp" if method == "gemma4_mtp" else method, **declared.vllm_keys}
-    if declared.model:
-        config["model"] = declared.model
-    length = declared.num_speculative_tokens
-    if method == "ngram" and length is not None and not any("lookup" in key for key in config):
-        config |= {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
-    candidates = declared.candidate_lengths or ((0, 1, 2, 4, 8) if length == AUTO else ())
-    if candidates and isinstance(length, int):
-        candidates = tuple(sorted({*candidates, length}))
+def plan_drafter(name: str, model: Model, drafter: str, shelf: Shelf | None = None) -> Plan:
+    """Blocks while it reads the checkpoints. One that cannot be read gives a warning."""
+    shelf = shelf or Shelf()
+    declared = _carried_drafter(model, shelf) if drafter == NONE else model.drafters[drafter]
+    if declared is None:
+        return Plan(None, model.engine_options(NONE), model.environment(NONE), ())
+    about_target = Report(f"models.{name}.model")
+    report = Report(about_target.place if drafter == NONE else f"models.{name}.drafters.{drafter}")
+    resolved = Resolution(model, drafter, declared, shelf, report)
+    method, draft, known = resolved.method, resolved.draft, describe(resolved.method)
+
+    if known.learned:
+        if resolved.target_failure:
+            about_target.unchecked(f"not checked: {resolved.target_failure}")
+        elif resolved.target and check_target(resolved.target, about_target) and draft:
+            pair = Pairing(method, resolved.target, draft, resolved.engine, resolved.keys)
+            check_fit(pair, report)
+    if draft and draft is not resolved.target:
+        _check_encoding(draft, report)
+    check_settings(resolved, model.model, report)
+    lengths = choose_lengths(declared, method, draft)
+    check_lengths(declared, lengths, method, draft, report)
+
+    length, keys = declared.num_speculative_tokens, resolved.keys
+    if length is None and known.needs_length and not (resolved.carried or lengths.candidates):
+        report.error(
+            f"vLLM has no default length for {method}. Set num_speculative_tokens (--spec-tokens) "
+            f"to `auto` or a number, such as {lengths.default}."
+        )
+    if method == "ngram" and length is not None and all(keys.get(k) is None for k in _NGRAM_WINDOW):
+        keys = keys | _NGRAM_WINDOW
     speculation = Speculation(
         method=method,
-        learned=method not in ("ngram", "suffix"),
-        vllm_config=config,
+        learned=known.learned,
+        vllm_config=keys if method == UNKNOWN else {"method": vllm_name(method), **keys},
         length=length,
-        default_length=max((c for c in candidates if 0 < c <= 4), default=max(candidates or [4])),
-        candidates=candidates,
+        default_length=lengths.default,
+        candidates=lengths.candidates,
     )
-    return Plan(speculation, engine, env, ())
+    return Plan(
+        speculation if resolved.runnable else None,
+        resolved.engine,
+        resolved.env,
+        (*about_target.findings, *report.findings),
+        checked=about_target.complete and report.complete and bool(draft or not known.learned),
+    )
+
+
+def check_target(target: Checkpoint, report: Report) -> bool:
+    """Whether this checkpoint can be served as a model."""
+    _check_encoding(target, report)
+    kind = formats.declared_kind(target)
+    if kind and kind.certain and not formats.named_target(target):
+        report.error(
+            f"{target.source} is a {kind.method} drafter, not a model to serve: {kind.evidence}. "
+            "Name the model it was trained for, and give this one with --spec-model."
+        )
+        return False
+    return True
 
 
 def name_drafters(config: Config) -> Config:
-    return config
+    """Names each drafter that was written in place with no method after its checkpoint's."""
+    models = {name: _name_drafter(model) for name, model in config.models.items()}
+    return config.model_copy(update={"models": models})
+
+
+def _name_drafter(model: Model) -> Model:
+    declared = model.drafters.get(UNNAMED)
+    if declared is None or declared.method:
+        return model
+    method = Resolution(model, UNNAMED, declared, Shelf(), Report("")).method
+    if method in (UNKNOWN, NONE, *model.drafters) or not method.isidentifier():
+        return model
+    drafters = {method if key == UNNAMED else key: value for key, value in model.drafters.items()}
+    selected = method if model.drafter == UNNAMED else model.drafter
+    return model.model_copy(update={"drafters": drafters, "drafter": selected})
+
+
+def _carried_drafter(model: Model, shelf: Shelf) -> Drafter | None:
+    """The drafter that vLLM runs unasked when the model is a speculators checkpoint."""
+    with suppress(Unreadable):
+        if formats.named_target(open_target(model, NONE, shelf)):
+            return Drafter(model=model.model, num_speculative_tokens=None)
+    return None
+
+
+def _check_encoding(checkpoint: Checkpoint, report: Report) -> None:
+    if not checkpoint.is_plain_utf8:
+        report.warning(
+            f"config.json of {checkpoint.source} has a byte-order mark or is not UTF-8, which "
+            "vLLM's loader refuses. Save it as plain UTF-8."
+        )
