@@ -58,9 +58,24 @@ def guess(drafter, index):
     return (index + CYCLE // 2 if letter(index) in HOLES[drafter] else index) % CYCLE
 
 
+def suffix_proposal(tokens, length, depth=24):
+    """Suffix decoding on vLLM 0.35, with no memory of other requests.
+
+    It copies what followed the latest longest match, and fills up with the last token.
+    """
+    found = b""
+    for size in range(1, depth + 1):
+        start = tokens[:-1].rfind(tokens[-size:])
+        if start >= 0:
+            found = tokens[start + size :][:length]
+    return found.ljust(length, tokens[-1:]).decode("latin-1")
+
+
 def proposal(drafter, text, length):
     """The letters proposed after `text`. Those that follow a wrong one are unspecified."""
     tokens = text.encode()
+    if drafter == "suffix":
+        return suffix_proposal(tokens, length)
     if drafter == "dflash":
         if length > DFLASH_REACH or len(tokens) < DFLASH_REACH:
             raise ValueError(f"dflash needs length <= {DFLASH_REACH} <= tokens so far")
