@@ -1,0 +1,1 @@
+../../helm/draftgate/files/rules.yaml

@@ -1,0 +1,7 @@
+# One MI300X.
+models:
+  qwen:
+    model: Qwen/Qwen3-8B
+    drafter: {method: dspark, model: deepseek-ai/dspark_qwen3_8b_block7}
+    engine: {max_num_batched_tokens: 16384, reasoning_parser: qwen3}
+cache: {persistent: true, size: 50Gi}

@@ -1,0 +1,128 @@
+# Prometheus rules for a scrape job named draftgate. The chart narrows that matcher to its release.
+# Every ratio divides summed counters, so it holds across replicas, and is absent with no data.
+groups:
+  - name: draftgate.records
+    rules:
+      - record: drafter:draftgate_output_tokens:rate5m
+        expr: sum by (namespace, job, model_name, drafter, method) (rate(draftgate_output_tokens_total{job="draftgate"}[5m]))
+
+      - record: drafter:draftgate_acceptance_rate:ratio_rate5m
+        expr: |
+          sum by (namespace, job, model_name, drafter, method) (rate(draftgate_accepted_tokens_total{job="draftgate"}[5m]))
+          /
+          (sum by (namespace, job, model_name, drafter, method) (rate(draftgate_draft_tokens_total{job="draftgate"}[5m])) > 0)
+
+      - record: drafter:draftgate_mean_accepted_length:ratio_rate5m
+        expr: |
+          1 +
+          sum by (namespace, job, model_name, drafter, method) (rate(draftgate_accepted_tokens_total{job="draftgate"}[5m]))
+          /
+          (sum by (namespace, job, model_name, drafter, method) (rate(draftgate_drafts_total{job="draftgate"}[5m])) > 0)
+
+      - record: drafter:draftgate_tokens_per_step:ratio_rate5m
+        expr: |
+          sum by (namespace, job, model_name, drafter, method) (rate(draftgate_decode_tokens_total{job="draftgate"}[5m]))
+          /
+          (sum by (namespace, job, model_name, drafter, method) (rate(draftgate_decode_steps_total{job="draftgate"}[5m])) > 0)
+
+      - record: drafter:draftgate_proposal_length:ratio_rate5m
+        expr: |
+          sum by (namespace, job, model_name, drafter, method) (rate(draftgate_allowed_draft_tokens_total{job="draftgate"}[5m]))
+          /
+          (sum by (namespace, job, model_name, drafter, method) (rate(draftgate_decode_steps_total{job="draftgate"}[5m])) > 0)
+
+      # All the replicas' tokens ÷ the tokens that they would give at length 0.
+      - record: drafter:draftgate_proposal_gain:ratio_rate5m
+        expr: |
+          sum by (namespace, job, model_name, drafter, method) (
+            rate(draftgate_output_tokens_total{job="draftgate"}[5m]) and (draftgate_proposal_gain_ratio{job="draftgate"} > 0)
+          )
+          /
+          (sum by (namespace, job, model_name, drafter, method) (
+            rate(draftgate_output_tokens_total{job="draftgate"}[5m]) / (draftgate_proposal_gain_ratio{job="draftgate"} > 0)
+          ) > 0)
+
+      - record: position:draftgate_position_acceptance_rate:ratio_rate5m
+        expr: |
+          sum by (namespace, job, model_name, drafter, method, position) (rate(draftgate_position_accepted_tokens_total{job="draftgate"}[5m]))
+          /
+          (sum by (namespace, job, model_name, drafter, method, position) (rate(draftgate_position_draft_tokens_total{job="draftgate"}[5m])) > 0)
+
+  - name: draftgate.alerts
+    rules:
+      # The first position, because the overall rate also falls when proposals get longer.
+      # Lookup methods miss by nature on some traffic, so they are held only to their own past.
+      - alert: DraftgateAcceptanceCollapsed
+        expr: |
+          (
+            position:draftgate_position_acceptance_rate:ratio_rate5m{job="draftgate", position="0", method!~"ngram.*|suffix"} < 0.2
+            or
+            position:draftgate_position_acceptance_rate:ratio_rate5m{job="draftgate", position="0"}
+              < 0.5 * avg_over_time(position:draftgate_position_acceptance_rate:ratio_rate5m{job="draftgate", position="0"}[1d])
+          )
+          and on (namespace, job, model_name, drafter)
+          sum by (namespace, job, model_name, drafter) (increase(draftgate_drafts_total{job="draftgate"}[30m])) > 100
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model_name }} accepts only {{ $value | humanizePercentage }} of the first tokens that {{ $labels.drafter }} drafts."
+          description: >-
+            If the model, the drafter or vLLM changed, run `draftgate check` and `draftgate verify`
+            on the config. If the traffic changed, run `draftgate tune --prompts` on a sample of it.
+            Meanwhile, set the length to auto or select another drafter.
+
+      # Not quite 0, since `auto` keeps trying other lengths.
+      - alert: DraftgateDrafterNotPaying
+        expr: |
+          drafter:draftgate_proposal_length:ratio_rate5m{job="draftgate", drafter!="none"} < 0.25
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.model_name }} has kept the proposal length of {{ $labels.drafter }} near 0 for an hour."
+          description: >-
+            Drafting does not pay under this load, and an idle drafter still costs memory and time.
+            Run `draftgate tune` at this concurrency, then select its winner, which may be none.
+
+      # A first load gets an hour.
+      - alert: DraftgateEngineDown
+        expr: |
+          draftgate_engine_up{job="draftgate"} == 0
+          and
+          (max_over_time(draftgate_engine_up{job="draftgate"}[1h]) == 1 or draftgate_engine_up{job="draftgate"} offset 50m)
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model_name }} is not being served on {{ $labels.instance }}."
+          description: >-
+            Read the last error on the status page, or in /admin/models, and the engine's log.
+            If the state is failed, fix the cause and restart the gateway.
+
+      - alert: DraftgateEngineRestarting
+        expr: |
+          round(sum without (reason) (increase(draftgate_engine_restarts_total{job="draftgate", reason!="swap"}[30m]))) >= 2
+        labels: {severity: warning}
+        annotations:
+          summary: "The engine of {{ $labels.model_name }} on {{ $labels.instance }} crashed or stalled {{ $value }} times in 30 minutes."
+          description: >-
+            Read the last error on the status page and the engine's log. If memory ran out, lower
+            gpu_memory_utilization or max_num_seqs. To rule the drafter out, select none.
+
+      - alert: DraftgateDrafterFallback
+        expr: draftgate_drafter_fallback{job="draftgate"} == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model_name }} on {{ $labels.instance }} dropped its drafter and serves without one."
+          description: >-
+            Read the last error on the status page, and run `draftgate check` on the config. Once it
+            is fixed, select the drafter again or restart the gateway.
+
+      - alert: DraftgateGatewayDown
+        expr: up{job="draftgate"} == 0 or absent(up{job="draftgate"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Prometheus cannot scrape {{ or $labels.instance $labels.job }}."
+          description: >-
+            Read the container's log: the gateway exits on a bad config or a GPU that it cannot open.
+            If it runs, check that the network policy admits Prometheus.

@@ -1,0 +1,116 @@
+{{- define "draftgate.name" -}}
+{{ .Values.nameOverride | default .Chart.Name | trunc 63 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "draftgate.fullname" -}}
+{{- $name := include "draftgate.name" . }}
+{{- $joined := contains $name .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name $name) }}
+{{- .Values.fullnameOverride | default $joined | trunc 63 | trimSuffix "-" }}
+{{- end }}
+
+{{- define "draftgate.releaseLabels" -}}
+app.kubernetes.io/name: {{ include "draftgate.name" . | quote }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/* The component keeps the test pod out of the Service. */}}
+{{- define "draftgate.selectorLabels" -}}
+{{ include "draftgate.releaseLabels" . }}
+app.kubernetes.io/component: server
+{{- end }}
+
+{{- define "draftgate.labels" -}}
+{{ include "draftgate.selectorLabels" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* Takes the root and a dict with any of `suffix`, `labels` and `annotations`. */}}
+{{- define "draftgate.metadata" -}}
+{{- $root := first . }}
+{{- $extra := last . -}}
+metadata:
+  name: {{ print (include "draftgate.fullname" $root) ($extra.suffix | default "") | quote }}
+  namespace: {{ $root.Release.Namespace | quote }}
+  labels:
+    {{- mergeOverwrite (include "draftgate.labels" $root | fromYaml) ($extra.labels | default dict) | toYaml | nindent 4 }}
+  {{- with $extra.annotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}
+
+{{- define "draftgate.image" -}}
+{{- with .Values.image }}
+{{- if .digest }}{{ .repository }}@{{ .digest }}
+{{- else }}{{ .repository }}:{{ toJson (.tag | default $.Chart.AppVersion) | trimAll "\"" }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* A mapping as JSON, its keys spelled as the gateway reads them. */}}
+{{- define "draftgate.snakeKeys" -}}
+{{- $tidy := dict }}
+{{- if kindIs "map" . }}
+{{- range $key, $value := . }}
+{{- $_ := set $tidy (regexReplaceAll "^-+" (trim $key) "" | lower | replace "-" "_") $value }}
+{{- end }}
+{{- end }}
+{{- toJson $tidy }}
+{{- end }}
+
+{{/* As JSON: the server settings that the manifests depend on, with the gateway's defaults. */}}
+{{- define "draftgate.server" -}}
+{{- $server := dict "host" "0.0.0.0" "port" 8000 "shutdown_timeout" 30 "max_body_bytes" 67108864 }}
+{{- range $key, $value := include "draftgate.snakeKeys" .Values.server | fromJson }}
+{{- if not (kindIs "invalid" $value) }}{{ $_ := set $server $key $value }}{{ end }}
+{{- end }}
+{{- set $server "scheme" (empty $server.ssl_certfile | ternary "http" "https") | toJson }}
+{{- end }}
+
+{{- define "draftgate.config" -}}
+{{ dict "server" (.Values.server | default dict) "models" .Values.models | toYaml }}
+{{- end }}
+
+{{- define "draftgate.startupSeconds" -}}
+{{- $seconds := 0 }}
+{{- range .Values.models }}
+{{- $model := include "draftgate.snakeKeys" . | fromJson }}
+{{- $seconds = addf $seconds ($model.start_timeout | default 3600) }}
+{{- end }}
+{{- eq (toString .Values.startupSeconds) "auto" | ternary $seconds .Values.startupSeconds | ceil | int }}
+{{- end }}
+
+{{/* Takes a variable's name and an entry of `secrets`. */}}
+{{- define "draftgate.secretVariable" -}}
+{{- if (last .).name -}}
+- name: {{ first . }}
+  valueFrom:
+    secretKeyRef: {name: {{ (last .).name | quote }}, key: {{ (last .).key | quote }}}
+{{- end }}
+{{- end }}
+
+{{/* What the server's and the test's pods share. */}}
+{{- define "draftgate.podSettings" -}}
+# Service links would inject variables that vLLM and draftgate read, such as VLLM_PORT.
+enableServiceLinks: false
+automountServiceAccountToken: false
+{{- range $key := list "serviceAccountName" "imagePullSecrets" "nodeSelector" }}
+{{- with get $.Values $key }}
+{{ dict $key . | toYaml }}
+{{- end }}
+{{- end }}
+{{- $tolerations := .Values.tolerations | default list }}
+{{- with include "draftgate.gpuResource" . }}
+{{- $tolerations = append $tolerations (dict "key" . "operator" "Exists" "effect" "NoSchedule") }}
+{{- end }}
+{{- with $tolerations }}
+{{ dict "tolerations" . | toYaml }}
+{{- end }}
+{{- end }}
+
+{{/* Matches this release's series, as the ServiceMonitor labels them. */}}
+{{- define "draftgate.seriesSelector" -}}
+namespace="{{ .Release.Namespace }}", job="{{ include "draftgate.fullname" . }}"
+{{- end }}

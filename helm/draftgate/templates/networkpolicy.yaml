@@ -1,0 +1,24 @@
+{{- if .Values.networkPolicy.enabled -}}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+{{ include "draftgate.metadata" (list . dict) }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "draftgate.selectorLabels" . | nindent 6 }}
+  policyTypes: [Ingress{{ if .Values.networkPolicy.egress }}, Egress{{ end }}]
+  ingress:
+    - ports: [{port: http}]
+      from:
+        # For `helm test`. It also keeps the list from being empty, which would admit everyone.
+        - podSelector:
+            matchLabels:
+              {{- include "draftgate.releaseLabels" . | nindent 14 }}
+        {{- with .Values.networkPolicy.from }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+  {{- with .Values.networkPolicy.egress }}
+  egress:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+{{- end }}

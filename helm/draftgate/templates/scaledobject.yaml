@@ -1,0 +1,28 @@
+{{- if .Values.autoscaling.enabled }}
+{{- $scaling := .Values.autoscaling -}}
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+{{ include "draftgate.metadata" (list . dict) }}
+spec:
+  scaleTargetRef: {name: {{ include "draftgate.fullname" . | quote }}}
+  minReplicaCount: {{ $scaling.minReplicas }}
+  maxReplicaCount: {{ $scaling.maxReplicas }}
+  advanced:
+    horizontalPodAutoscalerConfig:
+      # A pod takes minutes to load, and a queue is empty as soon as there are enough.
+      behavior:
+        scaleUp:
+          policies: [{type: Pods, value: 1, periodSeconds: {{ $scaling.scaleUpPeriodSeconds }}}]
+        scaleDown:
+          stabilizationWindowSeconds: {{ $scaling.scaleDownAfterSeconds }}
+          policies: [{type: Pods, value: 1, periodSeconds: 300}]
+  triggers:
+    - type: prometheus
+      metricType: AverageValue
+      metadata:
+        serverAddress: {{ $scaling.prometheusAddress | quote }}
+        query: {{ $scaling.query | default (printf "sum(avg_over_time(vllm:num_requests_waiting{%s}[1m]))" (include "draftgate.seriesSelector" .)) | quote }}
+        threshold: {{ $scaling.waitingPerReplica | quote }}
+        # Lost series must not read as an empty queue.
+        ignoreNullValues: "false"
+{{- end }}

@@ -1,0 +1,12 @@
+apiVersion: v1
+kind: Service
+{{ include "draftgate.metadata" (list . (dict "annotations" .Values.service.annotations)) }}
+spec:
+  type: {{ .Values.service.type }}
+  selector:
+    {{- include "draftgate.selectorLabels" . | nindent 4 }}
+  ports:
+    - name: http
+      port: {{ .Values.service.port }}
+      targetPort: http
+      appProtocol: {{ (include "draftgate.server" . | fromJson).scheme }}

@@ -1,0 +1,119 @@
+# No image is published: build docker/Dockerfile and push it to your registry.
+image:
+  repository: ""
+  tag: ""                   # default: the chart's appVersion
+  digest: ""                # sha256:..., used in place of the tag
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The config file's `models:` and `server:`. Helm sorts keys, so a model that has several
+# drafters must say which one serves.
+models: {}
+server: {}
+
+accelerator: amd            # amd, nvidia or cpu; it must match the image
+gpus: auto                  # per pod; `auto` is what the models need
+# With `amd`, the node's groups that may own /dev/kfd and /dev/dri/renderD*: `video`, and numbers
+# that `render` often gets. Narrow it to what `stat -c %g /dev/kfd /dev/dri/renderD128` prints.
+deviceGroups: [44, 107, 109, 110, 992, 993]
+replicaCount: 1
+resources: {}               # CPU and memory; /dev/shm counts as memory
+shmSize: 16Gi
+startupSeconds: auto        # time allowed for loading; `auto` sums the models' start_timeout
+
+# Existing Secrets. An empty name leaves that one out.
+secrets:
+  hubToken: {name: "", key: token}
+  apiKey: {name: "", key: api-key}
+  adminKey: {name: "", key: admin-key}
+
+# Weights and compiled kernels. They last as long as the pod, unless one of the first three is set.
+cache:
+  persistent: false         # make a PersistentVolumeClaim
+  existingClaim: ""
+  hostPath: ""              # a folder on each node that user 10001 can write to
+  size: 200Gi
+  storageClass: ""
+  accessMode: ReadWriteOnce
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+# Stops an old pod before it starts a new one, so a roll-out needs no spare GPU.
+rollingUpdate:
+  maxSurge: 0
+  maxUnavailable: 1
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  paths: [/v1, /tokenize, /detokenize]    # `/` adds the status page, /admin and /metrics
+  tlsSecret: ""
+  annotations: {}           # laid over ingress-nginx's settings for streaming
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+  tlsConfig: {}             # for a server with `ssl_certfile`
+
+prometheusRule:
+  enabled: false
+  labels: {}
+
+grafanaDashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
+  annotations: {}
+
+podDisruptionBudget:
+  enabled: false
+  maxUnavailable: 1
+
+networkPolicy:
+  enabled: false
+  from:                     # who may connect; add your ingress controller and Prometheus
+    - podSelector: {}
+  egress: []                # rules for outgoing traffic; none leaves it open
+
+# With KEDA, on the number of requests waiting in vLLM's queues.
+autoscaling:
+  enabled: false
+  prometheusAddress: ""
+  minReplicas: 1
+  maxReplicas: 4
+  waitingPerReplica: 8
+  scaleUpPeriodSeconds: 300     # at most one new pod in this time: about one load
+  scaleDownAfterSeconds: 900
+  query: ""                     # default: this release's queue, as the ServiceMonitor labels it
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
+
+nameOverride: ""
+fullnameOverride: ""
+serviceAccountName: ""
+runtimeClassName: ""
+priorityClassName: ""
+podAnnotations: {}
+podLabels: {}
+env: []
+envFrom: []
+volumes: []
+volumeMounts: []
+nodeSelector: {}
+tolerations: []
+affinity: {}
+topologySpreadConstraints: []

@@ -1,0 +1,46 @@
+#!/usr/bin/env bash
+# Installs what `make test-deploy` needs and this machine lacks: Debian packages with apt-get,
+# and conda-forge programs with micromamba, into .cache/tools.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+tools=$PWD/.cache/tools
+PATH=$tools/bin:$PATH:/usr/sbin
+
+# Each entry is program:package.
+debian=(buildah:buildah debootstrap:debootstrap promtool:prometheus prometheus:prometheus
+    chromium:chromium)
+conda=(helm:kubernetes-helm kube-apiserver:kubernetes-server etcd:etcd
+    docker-compose:docker-compose)
+
+missing() {
+    for entry in "$@"; do
+        command -v "${entry%%:*}" >/dev/null || echo "${entry#*:}"
+    done | sort -u | xargs
+}
+
+give_up() {
+    echo "deploy_tools.sh: $*" >&2
+    exit 1
+}
+
+packages=$(missing "${debian[@]}")
+if [[ $packages ]]; then
+    command -v apt-get >/dev/null && ((EUID == 0)) ||
+        give_up "these are missing, and installing them takes root and apt-get: $packages"
+    apt-get update -qq
+    # shellcheck disable=SC2086
+    DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $packages >/dev/null ||
+        give_up "apt-get could not install: $packages"
+fi
+
+packages=$(missing "${conda[@]}")
+if [[ $packages ]]; then
+    command -v micromamba >/dev/null ||
+        give_up "put micromamba on PATH, or install these conda-forge packages yourself: $packages"
+    action=create
+    [[ -d $tools/conda-meta ]] && action=install
+    # shellcheck disable=SC2086
+    micromamba "$action" --yes --quiet --prefix "$tools" --override-channels -c conda-forge $packages ||
+        give_up "micromamba could not install: $packages"
+fi
