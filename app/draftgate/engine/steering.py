@@ -8,18 +8,21 @@ a fixed length.
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from draftgate.config.launch import Message
 from draftgate.speculation.controller import Controller
-from draftgate.speculation.step import Step, total
+from draftgate.speculation.step import Step
 
 PLAN_VARIABLE = "DRAFTGATE_LENGTH_PLAN"
 UTILITY = "draftgate_length"
 REQUEST_KEY = "num_speculative_tokens"
 # On vLLM's V1 runner the other methods can only draft their full length, so we cut their drafts.
 V1_VARIABLE_METHODS = ("ngram", "eagle", "eagle3", "mtp", "draft_model")
+
+Decoding = tuple[list[str], list[list[int]]]
+"""Request ids, and the tokens that each gained."""
 
 logger = logging.getLogger("vllm.draftgate")
 
@@ -175,20 +178,24 @@ class Steering:
         self._flights.append(_Flight(output, self._clock(), length, settled, chosen == length))
         self._lengths.append(chosen)
 
-    def decoding(self, output: Any, result: Any) -> dict[str, list[int]]:
-        """The tokens of the step's live, decoding requests, which vLLM will trim at a stop."""
+    def decoding(self, output: Any, result: Any) -> Decoding:
+        """The step's live, decoding requests. vLLM will trim their tokens in place at a stop."""
         cached, live = output.scheduled_cached_reqs, self._scheduler.requests
-        tokens = dict(zip(result.req_ids, result.sampled_token_ids or (), strict=False))
-        if _only_decodes(output) and tokens.keys() <= live.keys() and all(tokens.values()):
-            return tokens
+        ids, tokens = result.req_ids, result.sampled_token_ids or []
+        only_decodes = not output.scheduled_new_reqs and all(cached.num_output_tokens)
+        only_decodes = only_decodes and not cached.resumed_req_ids and len(tokens) == len(ids)
+        if only_decodes and all(tokens) and all(map(live.__contains__, ids)):
+            return ids, tokens
+        sampled = dict(zip(ids, tokens, strict=False))
         sizes, drafts = output.num_scheduled_tokens, output.scheduled_spec_decode_tokens
-        return {
-            key: tokens[key]
+        ids = [
+            key
             for key, produced in zip(cached.req_ids, cached.num_output_tokens, strict=True)
-            if produced and key in live and tokens.get(key) and (key in drafts or sizes[key] == 1)
-        }
+            if produced and key in live and sampled.get(key) and (key in drafts or sizes[key] == 1)
+        ]
+        return ids, [sampled[key] for key in ids]
 
-    def ended(self, output: Any, tokens: dict[str, list[int]]) -> None:
+    def ended(self, output: Any, decoding: Decoding) -> None:
         if not output.num_scheduled_tokens:
             return
         while (flight := self._flights.popleft()).output is not output:
@@ -197,30 +204,31 @@ class Steering:
         began, self._ended = self._ended, self._clock()
         if not output.scheduled_cached_reqs.req_ids:
             began = max(began, flight.began)
-        emitted = Counter(map(len, tokens.values()))
-        self._steps += len(tokens)
-        self._tokens += total(emitted)
-        self._allowed += flight.length * len(tokens) - sum(
-            max(0, flight.length - limit) for key, limit in self._limits.items() if key in tokens
-        )
+        ids, tokens = decoding
+        length, drafts = flight.length, output.scheduled_spec_decode_tokens
+        whole = len(ids) == len(output.num_scheduled_tokens)
+        if whole and output.total_num_scheduled_tokens == len(ids) + length * len(drafts):
+            drafted = {length: len(drafts)}
+        else:
+            drafted = _by_length(drafts[key] for key in ids if key in drafts)
+        step = Step(length, drafted, _by_length(tokens), self._ended - began, whole and flight.held)
+        self._steps += step.requests
+        self._tokens += step.tokens
+        self._allowed += length * step.requests
+        if self._limits:
+            self._allowed -= sum(max(0, length - self._limits.get(key, length)) for key in ids)
         if self._auto and self._controller and flight.settled:
-            drafts = output.scheduled_spec_decode_tokens
-            whole = len(tokens) == len(output.num_scheduled_tokens)
-            verified = drafts.values() if whole else (drafts[k] for k in drafts if k in tokens)
-            steady = whole and flight.held
-            drafted = Counter(map(len, verified))
-            self._controller.observe(
-                Step(flight.length, drafted, emitted, self._ended - began, steady)
-            )
+            self._controller.observe(step)
 
 
-def _only_decodes(output: Any) -> bool:
-    cached = output.scheduled_cached_reqs
-    return (
-        not output.scheduled_new_reqs
-        and not cached.resumed_req_ids
-        and all(cached.num_output_tokens)
-    )
+def _by_length(lists: Iterable[list[int]]) -> Mapping[int, int]:
+    lengths = list(map(len, lists))
+    try:
+        packed = bytes(lengths)
+    except ValueError:
+        return Counter(lengths)
+    # Three times as quick as a Counter, which matters with hundreds of requests in a step.
+    return {length: packed.count(length) for length in set(packed)}
 
 
 def _limit(value: object) -> int | None:
@@ -260,7 +268,7 @@ class SteeredScheduler(_Base):  # type: ignore[misc]
         return output
 
     def update_from_output(self, output: Any, result: Any, *args: Any, **kwargs: Any) -> Any:
-        tokens = self.steering.guard(self.steering.decoding, output, result)
+        decoding = self.steering.guard(self.steering.decoding, output, result)
         outputs = super().update_from_output(output, result, *args, **kwargs)
-        self.steering.guard(self.steering.ended, output, tokens or {})
+        self.steering.guard(self.steering.ended, output, decoding or ([], []))
         return outputs

@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import sqrt
+from typing import NamedTuple
 
-from draftgate.speculation.step import Step, total
+from draftgate.speculation.step import Step
 
 MEMORY = 2000
 """Steps over which evidence fades while the traffic stays the same."""
@@ -19,8 +20,7 @@ ALARM = 6.0
 RECENT_STEPS = 24
 
 
-@dataclass(frozen=True)
-class Forecast:
+class Forecast(NamedTuple):
     """One request's step at some length."""
 
     tokens: float
@@ -51,8 +51,8 @@ class _Chain:
         self.passed = [0.0] * longest
 
     def add(self, histogram: Mapping[int, int], offset: int, requests: int, length: int) -> None:
-        tried = requests
-        passed = sum(count for size, count in histogram.items() if size > offset)
+        """`histogram` counts requests by the positions they passed, plus `offset`."""
+        tried, passed = requests, sum(histogram.values()) - histogram.get(offset, 0)
         for position in range(length):
             if not tried:
                 return
@@ -124,15 +124,15 @@ class Acceptance:
         self._drafted.add(step.drafted, 0, requests, step.length)
         own = self._own[step.length]
         own.requests += requests
-        own.tokens += total(step.emitted)
-        own.drafted += total(step.drafted)
+        own.tokens += step.tokens
+        own.drafted += step.draft_tokens
 
     def _change(self, step: Step) -> int:
         """The number of steps since the traffic changed, or 0 if it has not."""
         expected, requests = self.forecasts[step.length], step.requests
         doubt = (expected.doubt + expected.bias) * expected.tokens**2
         variance = (expected.spread + 0.02) / requests + doubt
-        surprise = (total(step.emitted) / requests - expected.tokens) / sqrt(variance)
+        surprise = (step.tokens / requests - expected.tokens) / sqrt(variance)
         surprise = max(-4.0, min(4.0, surprise))
         for side, signed in enumerate((surprise, -surprise)):
             self._sums[side] = max(0.0, self._sums[side] + signed - SLACK)

@@ -1,17 +1,19 @@
 """Chooses the proposal length that gives the most tokens per second."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import erfc, exp, inf, log, pi, sqrt
+from typing import NamedTuple
 
 from draftgate.speculation.acceptance import Acceptance, Forecast
-from draftgate.speculation.costs import Costs, Curve, Weights
-from draftgate.speculation.step import Step, total
+from draftgate.speculation.costs import Costs, Curve, Weights, band_of
+from draftgate.speculation.step import Step
 
 OPENING_STEPS = 8
 """Steps at the starting length before the first decision."""
 HOLD = 3
-"""Steps between decisions, and timed steps in a probe."""
+"""Timed steps in a probe, and the fewest steps between decisions."""
+LONGEST_HOLD = 16
+"""The most steps between decisions, reached as the traffic and the batch size stay the same."""
 MARGIN = 0.005
 CONFIDENCE = 0.5
 """To take over, a length must lead by the margin plus this many standard deviations."""
@@ -21,32 +23,48 @@ SAVINGS = 3.0
 """The most unspent budget that is kept, in steps."""
 HORIZON = 400
 """Steps over which a probe must be expected to pay for itself."""
+LOOK_AHEAD = 12
+"""Probes are valued by what this many of their steps would teach."""
+FAR_OFF = 0.1
+"""The chance that an estimate is three times as uncertain as it seems."""
 WATCH_BUDGET = 0.007
 WATCH_GAP = 8
 """At length 0 nothing shows a change of traffic, so single drafts look: their cost and spacing."""
-BASELINE_DOUBT = 0.05
+BASELINE_DOUBT = 0.07
 """Length 0 is timed until its cost is known this well, for the gain ratio."""
 IDLE_MEMORY = 20_000
 IDLE_STEPS = 200
 
 
-@dataclass(frozen=True)
-class _Lead:
+class _Lead(NamedTuple):
     """A length against the current one, in log(tokens per second)."""
 
     mean: float
     deviation: float
+    slowness: float
+    """Its step's time, in steps of the current length."""
+    noise: float
+    """The variance of what one step of it measures."""
 
     @property
     def loss(self) -> float:
-        """The share of a step that probing it is expected to waste."""
-        return max(1 - exp(self.mean), 0.01)
+        """The time that one step of a probe is expected to waste, in current steps."""
+        return max(1 - exp(self.mean), 0.01) * self.slowness
 
     @property
     def promise(self) -> float:
-        """The expected improvement from knowing the truth."""
-        z = self.mean / self.deviation
-        return self.deviation * (exp(-z * z / 2) / sqrt(2 * pi) + z * erfc(-z / sqrt(2)) / 2)
+        """The gain expected from some probes, allowing that the estimate may be far off."""
+        return self._gain(self.deviation) + FAR_OFF * self._gain(3 * self.deviation)
+
+    def _gain(self, deviation: float) -> float:
+        learned = deviation**2 / sqrt(deviation**2 + self.noise / LOOK_AHEAD)
+        return _upside(-abs(self.mean), learned)
+
+
+def _upside(mean: float, deviation: float) -> float:
+    """The mean of max(0, x) for a normal x."""
+    z = mean / deviation
+    return deviation * (exp(-z * z / 2) / sqrt(2 * pi) + z * erfc(-z / sqrt(2)) / 2)
 
 
 class Controller:
@@ -69,7 +87,7 @@ class Controller:
         self._costs = Costs(self.candidates)
         self._length = start
         self._remaining = OPENING_STEPS
-        self._steps = self._decided = self._drafted_at = 0
+        self._steps = self._decided = self._drafted_at = self._calm_since = self._band = 0
         self._credit = SAVINGS
         self._timed_plain = False
         self._recent_steps = self._recent_idle = 0.0
@@ -81,7 +99,7 @@ class Controller:
 
     def choose(self, requests: int) -> int:
         """The length to draft after a step with this many requests."""
-        if self._remaining <= 0:
+        if self._remaining <= 0 or (self._remaining > HOLD and self._has_moved(requests)):
             self._decide(requests)
         self._remaining -= 1
         return self._length
@@ -95,17 +113,17 @@ class Controller:
         if step.length:
             self._drafted_at = self._steps
         if self._acceptance.observe(step):
-            self._remaining = 0
+            self._remaining, self._calm_since = 0, self._steps
             self._credit = max(self._credit, SAVINGS / 3)
         curve = self._costs.curve(requests, self._steps)
-        drafted = total(step.drafted) / requests
+        drafted = step.draft_tokens / requests
         if step.steady and 0 < step.seconds < inf:
             curve.observe(requests, drafted, step.seconds)
             self._timed_plain |= not drafted
         # Prefill takes as long at any length, so only the decoding part of a step is scaled.
-        cost = curve.value(curve.at(drafted))
+        cost = curve.value(drafted)
         decoding = step.seconds if step.steady else min(step.seconds, exp(cost))
-        gain = total(step.emitted) / requests * exp(curve.value(curve.at(0)) - cost)
+        gain = step.tokens / requests * exp(curve.value(0) - cost)
         self._account(step.seconds, step.seconds + decoding * (gain - 1))
 
     def _account(self, seconds: float, plain_seconds: float) -> None:
@@ -113,7 +131,13 @@ class Controller:
             self.seconds += seconds
             self.plain_seconds += plain_seconds
 
+    def _has_moved(self, requests: int) -> bool:
+        return self._costs.measured and abs(band_of(requests) - self._band) > 1
+
     def _decide(self, requests: int) -> None:
+        if self._has_moved(requests):
+            self._calm_since = self._steps
+        self._band = band_of(requests)
         steps, self._decided = self._steps - self._decided, self._steps
         self._credit = min(SAVINGS, self._credit + BUDGET * steps)
         keep = (1 - 1 / IDLE_MEMORY) ** steps
@@ -122,7 +146,8 @@ class Controller:
         self._acceptance.refresh(steps, requests)
         curve = self._costs.curve(requests, self._steps)
         probed = self._length != self.current
-        self._length, self._remaining = self.current, HOLD
+        calm = (self._steps - self._calm_since) // 32
+        self._length, self._remaining = self.current, min(HOLD + calm, LONGEST_HOLD)
         if not self._costs.measured:
             return
         leads = self._leads(curve, requests)
@@ -137,21 +162,21 @@ class Controller:
             self._probe(leads, curve)
 
     def _probe(self, leads: dict[int, _Lead], curve: Curve) -> None:
+        if self._credit <= 0:
+            return
         steps = HOLD + self._lag
-        length = max(leads, key=lambda k: leads[k].promise / leads[k].loss)
-        if leads[length].promise * HORIZON < leads[length].loss * steps:
-            if self.current == 0:
-                length, steps = max(leads, key=lambda k: leads[k].mean), self._lag
-                gap = max(WATCH_GAP, leads[length].loss * steps / WATCH_BUDGET)
-                if self._steps - self._drafted_at < gap and not self._acceptance.rising:
-                    return
-            elif 0 in leads and self._baseline_is_stale(curve):
-                length = 0
-            else:
+        length = max(leads, key=lambda k: leads[k].promise / (leads[k].loss + 0.02))
+        if 0 in leads and self._baseline_is_stale(curve):
+            length = 0
+        elif leads[length].promise * HORIZON < leads[length].loss * steps:
+            if self.current:
                 return
-        if self._credit > 0:
-            self._credit -= leads[length].loss * steps
-            self._length, self._remaining = length, steps
+            length, steps = min(leads, key=lambda k: leads[k].loss), self._lag
+            gap = max(WATCH_GAP, leads[length].loss * steps / WATCH_BUDGET)
+            if self._steps - self._drafted_at < gap and not self._acceptance.rising:
+                return
+        self._credit -= leads[length].loss * steps
+        self._length, self._remaining = length, steps
 
     def _baseline_is_stale(self, curve: Curve) -> bool:
         present = curve.at(self._acceptance.forecasts[self.current].drafted)
@@ -170,15 +195,16 @@ class Controller:
                 doubt = (sqrt(theirs.doubt) - sqrt(ours.doubt)) ** 2
                 doubt += theirs.bias + ours.bias + curve.doubt(point, our_point)
                 mean = log(theirs.tokens / ours.tokens * our_cost / cost)
-                leads[length] = _Lead(mean, sqrt(doubt) + 1e-6)
+                noise = curve.noise + theirs.spread / theirs.tokens**2 / requests
+                leads[length] = _Lead(mean, sqrt(doubt) + 1e-6, cost / our_cost, noise)
         return leads
 
 
 def _cost(curve: Curve, forecast: Forecast, requests: int) -> tuple[Weights, float]:
     """A step's expected time. In a small batch, some steps have no proposal at all."""
     some = 1 - (1 - forecast.drafting) ** requests
-    parts = [(curve.at(0), 1 - some)] if some < 0.999 else []
-    if some:
-        parts.append((curve.at(forecast.drafted / some), some))
-    point = [(index, weight * share) for at, share in parts for index, weight in at if weight]
-    return point, sum(share * exp(curve.value(at)) for at, share in parts)
+    drafted = forecast.drafted / some if some else 0.0
+    point = [(index, weight * some) for index, weight in curve.at(drafted) if weight]
+    if some < 1:
+        point.append((0, 1 - some))
+    return point, some * exp(curve.value(drafted)) + (1 - some) * exp(curve.value(0))

@@ -2,7 +2,9 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from math import log, log2, sqrt
+from itertools import product, starmap
+from math import log, log2
+from operator import mul, sub
 
 # Standard deviations of log(seconds).
 LEVEL_DRIFT = 0.01
@@ -11,102 +13,116 @@ SHAPE_DRIFT = 0.0006
 """Per step, of one length against the others."""
 FIRST_NOISE = 0.08
 LEAST_NOISE = 0.02
+SMOOTH = 0.15
+ROUGH = 0.07
+"""Before any timing: of the trend over lengths, and of one length about that trend."""
 OUTLIER = 4.0
 """Timings this many deviations off are ignored, unless they keep coming."""
 OUTLIER_RUN = 3
 
 Weights = list[tuple[int, float]]
-"""A weighted sum of a curve's values, as (index, weight)."""
+"""A point of a curve: the indexes of lengths, with weights that add up to 1."""
 
 
 class Curve:
-    """A Kalman filter of log(step time) at each length, for a band of batch sizes.
+    """A Kalman filter of log(step time) for a band of batch sizes.
 
-    Between two lengths the time is interpolated, which serves drafters that propose for only some
-    requests. The last value is the slope against log(batch size) within the band.
+    Its state is a term for each length, a slope against log(batch size), and a common level.
+    Between two lengths it interpolates, for drafters that propose for only some requests.
     """
 
     def __init__(self, lengths: Sequence[int], size: float, near: "Curve | None") -> None:
-        self._lengths = lengths
-        self._size = size
         self.samples = 0
-        self._noise: float = near._noise if near else FIRST_NOISE**2
+        self._lengths, self._size = lengths, size
+        self._width = len(lengths) + 2
+        self.noise: float = near.noise if near else FIRST_NOISE**2
+        self._timings = [0] * len(lengths)
         self._outliers = 0
         self._last_fit: int | None = None
-        self._reach = [log(1 + length) for length in lengths]
-        count = len(lengths)
-        self._cov: list[list[float]] = [[0.0] * (count + 1) for _ in range(count + 1)]
-        self._cov[count][count] = 0.3**2
-        self._mean: list[float] = [0.15 * reach for reach in self._reach] + [0.5]
+        self._mean: list[float]
+        self._cov: list[float]
         if near is None:
+            self._mean = [0.15 * log(1 + length) for length in lengths] + [0.5, 0.0]
+            self._cov = [0.0] * self._width**2
             self._loosen(level=25.0, shape=1.0)
-            return
-        apart = log(size / near._size)
-        self._mean = [value + 0.5 * apart for value in near._mean[:-1]] + [0.5]
-        for row, theirs in zip(self._cov[:-1], near._cov, strict=False):
-            row[:count] = theirs[:count]
-        self._loosen(level=0.1 + apart**2, shape=min(1.0, 0.15 * apart**2 + 0.03 * abs(apart)))
+        else:
+            apart = log(size / near._size)
+            self._mean = [*near._mean[:-1], near._mean[-1] + near._mean[-2] * apart]
+            self._cov = list(near._cov)
+            self._loosen(0.1 + apart**2, shape=min(1.0, 0.15 * apart**2 + 0.03 * abs(apart)))
+        self._cov[-self._width - 2] += 0.3**2
 
     def at(self, drafted: float) -> Weights:
-        """The point of the curve for some draft tokens per request."""
+        """The point for some draft tokens per request."""
         upper = min(bisect_right(self._lengths, drafted), len(self._lengths) - 1)
         low, high = self._lengths[upper - 1], self._lengths[upper]
         share = min(1.0, (drafted - low) / (high - low))
         return [(upper - 1, 1 - share), (upper, share)]
 
-    def value(self, weights: Weights) -> float:
-        return sum(self._mean[index] * weight for index, weight in weights)
+    def value(self, drafted: float) -> float:
+        (low, a), (high, b) = self.at(drafted)
+        return a * self._mean[low] + b * self._mean[high] + self._mean[-1]
 
     def doubt(self, one: Weights, other: Weights) -> float:
         """The variance of the difference between two points."""
         both = one + [(index, -weight) for index, weight in other]
-        return max(0.0, sum(a * b * self._cov[i][j] for i, a in both for j, b in both))
+        cov, width = self._cov, self._width
+        return max(0.0, sum([a * b * cov[i * width + j] for i, a in both for j, b in both]))
 
     def age(self, steps: int) -> None:
-        level, own = min(steps * LEVEL_DRIFT**2, 1.0), min(steps * SHAPE_DRIFT**2, 0.04)
-        for index, row in enumerate(self._cov[:-1]):
-            row[:-1] = [value + level for value in row[:-1]]
-            row[index] += own
+        self._cov[-1] += min(steps * LEVEL_DRIFT**2, 1.0)
+        own = min(steps * SHAPE_DRIFT**2, 0.04)
+        for index in range(0, len(self._lengths) * (self._width + 1), self._width + 1):
+            self._cov[index] += own
 
     def observe(self, requests: int, drafted: float, seconds: float) -> None:
         (low, a), (high, b) = self.at(drafted)
         c = log(requests / self._size)
-        error = log(seconds) - (a * self._mean[low] + b * self._mean[high] + c * self._mean[-1])
-        links = [a * row[low] + b * row[high] + c * row[-1] for row in self._cov]
-        variance = a * links[low] + b * links[high] + c * links[-1] + self._noise
+        mean, cov, width = self._mean, self._cov, self._width
+        error = log(seconds) - (a * mean[low] + b * mean[high] + c * mean[-2] + mean[-1])
+        links = [
+            a * cov[row + low]
+            + b * cov[row + high]
+            + c * cov[row + width - 2]
+            + cov[row + width - 1]
+            for row in range(0, len(cov), width)
+        ]
+        variance = a * links[low] + b * links[high] + c * links[-2] + links[-1] + self.noise
         nearest = low if a > b else high
-        if abs(error) > OUTLIER * sqrt(variance):
+        if error**2 > OUTLIER**2 * variance:
             self._outliers += 1
-            if self._outliers == OUTLIER_RUN:
+            # A stall or a compile only ever slows a step, so a quick first timing is believed.
+            if self._outliers >= OUTLIER_RUN or (error < 0 and self._is_new(nearest)):
                 self._outliers = 0
                 self._give_way(nearest, error)
                 self.observe(requests, drafted, seconds)
             return
         self._outliers, self._last_fit = 0, nearest
         self.samples += 1
+        self._timings[nearest] += 1
         gains = [link / variance for link in links]
-        self._mean = [mean + gain * error for mean, gain in zip(self._mean, gains, strict=True)]
-        self._cov = [
-            [value - gain * link for value, link in zip(row, links, strict=True)]
-            for row, gain in zip(self._cov, gains, strict=True)
-        ]
+        self._mean = [value + gains[index] * error for index, value in enumerate(mean)]
+        self._cov = list(map(sub, cov, starmap(mul, product(gains, links))))
         pace = max(0.02, 1 / (self.samples + 8))
-        self._noise *= 1 + pace * (error**2 / variance - 1)
-        self._noise = max(self._noise, LEAST_NOISE**2)
+        self.noise = max(self.noise * (1 + pace * (error**2 / variance - 1)), LEAST_NOISE**2)
+
+    def _is_new(self, index: int) -> bool:
+        return self._timings[index] < OUTLIER_RUN
 
     def _give_way(self, index: int, error: float) -> None:
         """Lasting outliers: of this length if they began with it, or else of the whole machine."""
-        if index == self._last_fit or self.samples < OUTLIER_RUN:
+        if self.samples < OUTLIER_RUN or (index == self._last_fit and not self._is_new(index)):
             self._loosen(level=error**2, shape=0.02)
         else:
-            self._cov[index][index] += error**2
+            self._cov[index * (self._width + 1)] += error**2
 
     def _loosen(self, level: float, shape: float) -> None:
         """Adds doubt: near lengths cost much the same, and drafting at all may have a price."""
-        for i, one in enumerate(self._reach):
-            for j, other in enumerate(self._reach):
-                smooth = 0.15**2 * (one * other + min(one, other) + bool(i and j))
-                self._cov[i][j] += level + shape * (smooth + 0.05**2 * (i == j))
+        self._cov[-1] += level
+        reach = [log(1 + length) for length in self._lengths]
+        for (i, one), (j, other) in product(enumerate(reach), repeat=2):
+            smooth = SMOOTH**2 * (one * other + min(one, other) + 3 * bool(i and j))
+            self._cov[i * self._width + j] += shape * (smooth + ROUGH**2 * (i == j))
 
 
 class Costs:
@@ -124,14 +140,15 @@ class Costs:
     def curve(self, requests: int, step: int) -> Curve:
         """The curve for a batch size, with the doubt that has grown up to this step."""
         band = band_of(requests)
-        if band not in self._curves or not self._curves[band].samples:
+        curve = self._curves.get(band)
+        if curve is None or not curve.samples:
             known = [other for other, curve in self._curves.items() if curve.samples]
             near = self._curves[min(known, key=lambda other: abs(other - band))] if known else None
-            self._curves[band] = Curve(self._lengths, 2 ** (band / 2), near)
+            curve = self._curves[band] = Curve(self._lengths, 2 ** (band / 2), near)
         elif step > self._aged[band]:
-            self._curves[band].age(step - self._aged[band])
+            curve.age(step - self._aged[band])
         self._aged[band] = step
-        return self._curves[band]
+        return curve
 
 
 def band_of(requests: int) -> int:

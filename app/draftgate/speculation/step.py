@@ -1,25 +1,28 @@
 """What the length controller is told about one engine step."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from operator import mul
 
 
-class Step(NamedTuple):
-    length: int
-    """The proposal length under which this step's drafts were made."""
-    drafted: Mapping[int, int]
-    """Decoding requests that had a proposal, by the number of draft tokens verified."""
-    emitted: Mapping[int, int]
-    """Decoding requests, by the number of tokens they gained: those accepted, plus one."""
-    seconds: float
-    """Time since the step before it ended, idleness aside."""
-    steady: bool = True
-    """Whether `seconds` is the cost of `length` alone: no prefill, and no change of length."""
+class Step:
+    """`length` is the proposal length under which this step's drafts were made.
 
-    @property
-    def requests(self) -> int:
-        return sum(self.emitted.values())
+    `drafted` counts the decoding requests that had a proposal, by the draft tokens verified.
+    `emitted` counts all decoding requests, by the tokens gained: those accepted, plus one.
+    `seconds` is the time since the step before ended, idleness aside. In a `steady` step that is
+    the cost of `length` alone, with no prefill and no change of length.
+    """
 
-
-def total(histogram: Mapping[int, int]) -> int:
-    return sum(size * count for size, count in histogram.items())
+    def __init__(
+        self,
+        length: int,
+        drafted: Mapping[int, int],
+        emitted: Mapping[int, int],
+        seconds: float,
+        steady: bool = True,
+    ) -> None:
+        self.length, self.drafted, self.emitted = length, drafted, emitted
+        self.seconds, self.steady = seconds, steady
+        self.requests = sum(emitted.values())
+        self.tokens: int = sum(map(mul, emitted, emitted.values()))
+        self.draft_tokens: int = sum(map(mul, drafted, drafted.values()))
