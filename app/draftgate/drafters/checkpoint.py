@@ -52,6 +52,11 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
 
+    @property
+    def is_plain_matrix(self) -> bool:
+        """Integer weights are packed, so their shape is not the matrix's."""
+        return len(self.shape) == 2 and self.dtype.startswith(("BF16", "F8", "F16", "F32", "F64"))
+
 
 class Checkpoint:
     def __init__(self, source: str, files: Files) -> None:

@@ -50,13 +50,15 @@ def check_fit(pair: Pairing, report: Report) -> None:
             _check_taps(pair, report)
         if describe(pair.method).block:
             _check_mask(pair, report)
+        if pair.method == "gemma4_mtp":
+            _check_assistant(pair, report)
 
 
 def _check_width(pair: Pairing, report: Report) -> bool:
     reads, makes = formats.read_width(pair.draft, pair.method), pair.target.count("hidden_size")
     if not reads or not makes:
         silent = pair.target if reads else pair.draft
-        report.unchecked(f"the config of {silent.source} gives no hidden size to compare.")
+        report.unchecked(f"the config of {silent.source} has no whole number for hidden_size.")
     elif reads != makes:
         report.error(
             f"this checkpoint reads hidden states of width {reads}, but {pair.target.source} "
@@ -70,7 +72,7 @@ def _check_same_vocabulary(pair: Pairing, report: Report) -> None:
     own, wanted = pair.draft.count("vocab_size"), pair.target.count("vocab_size")
     if not own or not wanted:
         silent = pair.target if own else pair.draft
-        report.unchecked(f"the config of {silent.source} gives no vocabulary size to compare.")
+        report.unchecked(f"the config of {silent.source} has no whole number for vocab_size.")
     elif own != wanted and not pair.keys.get("use_heterogeneous_vocab"):
         report.error(
             f"this draft model has a vocabulary of {own} tokens, but {pair.target.source} has "
@@ -168,14 +170,26 @@ def _check_fc(pair: Pairing, taps: formats.Taps | None, report: Report) -> None:
     except Unreadable as failure:
         report.warning(f"the weights were not inspected, so `fc` is unchecked: {failure}")
         return
-    # Integer weights are packed, so their shape is not the matrix's.
-    if fc is None or len(fc.shape) != 2 or not re.match("B?F(8|16|32|64)", fc.dtype):
+    if fc is None or not fc.is_plain_matrix:
         report.warning("`fc` is packed or has another name, so it was not compared with the taps.")
     elif width and fc.shape[1] != count * width:
         origin = taps.key if taps else "vLLM's guess"
         report.error(
             f"`fc` takes {fc.shape[1]} features, but {count} taps ({origin}) of width {width} "
             f"give {count * width}. Set the taps that it was trained on in its config.json."
+        )
+
+
+def _check_assistant(pair: Pairing, report: Report) -> None:
+    try:
+        projection = pair.draft.find_tensor(lambda name: name.endswith("pre_projection.weight"))
+    except Unreadable as failure:
+        report.warning(f"the weights were not inspected: {failure}")
+        return
+    if projection is None or not projection.is_plain_matrix:
+        report.warning(
+            "this assistant's `pre_projection` is quantised or missing. If few drafts are "
+            "accepted, use the unquantised assistant."
         )
 
 

@@ -1,0 +1,89 @@
+"""The hub's file route on loopback, with its status codes and error headers."""
+
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+from tests.unit.checkpoints import header
+
+WEIGHTS = b"\0" * 100_000
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files = {}  # by repository, revision and name
+        self.tokens = {}  # of the gated repositories
+        self.requests = []
+        self.sent = 0
+        self.honours_ranges = True
+        self.status = None
+        self.answering = threading.Event()
+        self.answering.set()
+
+    def publish(self, repo, config, tensors=None, revision="main", folder=""):
+        files = self.files.setdefault(repo, {}).setdefault(revision, {})
+        files[f"{folder}config.json"] = json.dumps(config).encode()
+        if tensors is not None:
+            files[f"{folder}model.safetensors"] = header(tensors) + WEIGHTS
+        return files
+
+    def handle_error(self, request, client_address):
+        """A client that hangs up once it has a header is doing as it should."""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.answering.wait(30)
+        repo, revision, name = map(
+            unquote, re.match("/(.+)/resolve/(.+?)/(.+)", self.path).groups()
+        )
+        hub.requests.append((repo, name))
+        if hub.status:
+            return self.answer(hub.status)
+        if repo not in hub.files:
+            return self.answer(401, **{"X-Error-Message": "Invalid username or password."})
+        if repo in hub.tokens and self.headers["Authorization"] != f"Bearer {hub.tokens[repo]}":
+            return self.answer(401, **{"X-Error-Code": "GatedRepo"})
+        if revision not in hub.files[repo]:
+            return self.answer(404, **{"X-Error-Code": "RevisionNotFound"})
+        if (data := hub.files[repo][revision].get(name)) is None:
+            return self.answer(404, **{"X-Error-Code": "EntryNotFound"})
+        if hub.honours_ranges and self.headers["Range"]:
+            first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+            return self.answer(206, data[first : last + 1])
+        return self.answer(200, data)
+
+    def answer(self, status, body=b"", **headers):
+        self.server.sent += len(body)
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def serving(monkeypatch, home):
+    """A hub that the environment points at, with an empty cache and no token."""
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+    with Hub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(home))
+        monkeypatch.setenv("HF_HUB_CACHE", str(home / "hub"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.answering.set()
+            hub.shutdown()
