@@ -1,0 +1,163 @@
+"""`draftgate tune`: measure drafters and lengths, and write the winner's config."""
+
+import argparse
+import shlex
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from draftgate.cli import arguments
+from draftgate.config.dump import to_yaml
+from draftgate.config.fields import MAX_LENGTH
+from draftgate.config.load import load
+from draftgate.config.schema import NONE, Config
+from draftgate.drafters.plan import name_drafters
+from draftgate.errors import ConfigError
+from draftgate.tuning import machine, options
+from draftgate.tuning.arms import only_model, plan_arm, with_winner
+from draftgate.tuning.folder import CONFIG, REPORT, RESULTS, Folder, open_folder
+from draftgate.tuning.options import ON_CPU, ON_GPU, number, numbers
+from draftgate.tuning.progress import say
+from draftgate.tuning.prompts import BUILT_IN_WARNING, Sample, load_sample
+from draftgate.tuning.ranking import recommend, summarise
+from draftgate.tuning.report import render_report
+from draftgate.tuning.results import Results, Workload
+from draftgate.tuning.sweep import Sweep
+from draftgate.tuning.terminal import tune_table
+from draftgate.tuning.verification import Scope
+
+_FEWEST_CHECK_STREAMS = 4
+
+
+def run(argv: list[str]) -> int:
+    args, loaded = arguments.parse(_parser(), argv)
+    config = name_drafters(loaded.config)
+    _, model = only_model(config)
+    if not model.drafters:
+        raise ConfigError(
+            "there is no drafter to measure. Declare some under `drafters:`, or add --drafter "
+            f"ngram or --spec-model ID. `draftgate recipes {model.model}` lists published ones"
+        )
+    if args.config and args.config.expanduser().resolve() == (args.out / CONFIG).resolve():
+        raise ConfigError(f"--out would overwrite your config, {args.config}. Choose another")
+    sample = load_sample(args.prompts)
+    if sample.source is None:
+        say(f"Warning: {BUILT_IN_WARNING}")
+    planned = _plan(args, config, sample)
+    scope = Scope(
+        streams=max(*planned.workload.concurrency, _FEWEST_CHECK_STREAMS),
+        max_tokens=options.effort_for(planned.hardware).check_tokens,
+        seconds=planned.workload.seconds,
+    )
+    whole = _with_other_models(config, args.config)
+    with open_folder(args.out) as folder:
+        results = folder.resume(planned)
+        if done := sum(len(arm.measurements) for arm in results.arms):
+            say(f"Resuming, with {done} measurements kept.")
+        try:
+            Sweep(config, sample.prompts, scope, results, folder).run()
+        except KeyboardInterrupt:
+            say(f"Interrupted. {args.out / RESULTS} is kept: the same command resumes the run.")
+            raise
+        _conclude(results, whole, folder)
+    print(tune_table(results))
+    print(f"\nReport: {args.out / REPORT}")
+    print(f"Serve:  draftgate serve --config {shlex.quote(str(args.out / CONFIG))}")
+    return 1 if all(arm.error for arm in results.drafters) else 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = arguments.parser(
+        "tune",
+        "Measure each declared drafter at each proposal length against no drafter, and write a\n"
+        "report and the winner's config. The same command resumes an interrupted run.",
+    )
+    add = parser.add_argument
+    add(
+        "--out",
+        type=lambda text: Path(text).expanduser(),
+        required=True,
+        metavar="DIR",
+        help=f"Where {RESULTS}, {REPORT} and {CONFIG} go.",
+    )
+    options.add_shared_flags(parser)
+    on_gpu, on_cpu = (",".join(map(str, effort.concurrency)) for effort in (ON_GPU, ON_CPU))
+    add(
+        "--concurrency",
+        type=numbers(1, 2048),
+        metavar="N,N",
+        help=f"Numbers of streams (default: {on_gpu}; with no GPU, {on_cpu}).",
+    )
+    add(
+        "--lengths",
+        type=numbers(1, MAX_LENGTH),
+        metavar="N,N",
+        help="Proposal lengths (default: each drafter's candidate lengths).",
+    )
+    add("--repeats", type=number(int, 2, 1000), default=3, metavar="N", help="Default: 3.")
+    add(
+        "--seconds",
+        type=number(float, 0.1),
+        metavar="S",
+        help="About how long one measurement takes with no drafter "
+        f"(default: {ON_GPU.seconds}; with no GPU, {ON_CPU.seconds}).",
+    )
+    add(
+        "--max-tokens",
+        type=number(int, 2),
+        metavar="N",
+        help="The longest answer (default: each prompt's own or 256, less if time is short).",
+    )
+    add(
+        "--temperature",
+        type=number(float, 0),
+        default=0,
+        metavar="T",
+        help="For prompts that give none (default: 0).",
+    )
+    return parser
+
+
+def _plan(args: argparse.Namespace, config: Config, sample: Sample) -> Results:
+    name, model = only_model(config)
+    hardware = machine.hardware()
+    effort = options.effort_for(hardware)
+    return Results(
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        name=name,
+        model=model.model,
+        software=machine.software(),
+        hardware=hardware,
+        workload=Workload(
+            source=sample.source,
+            prompts=sample.total,
+            digest=sample.digest,
+            concurrency=list(args.concurrency or effort.concurrency),
+            repeats=args.repeats,
+            seconds=args.seconds or effort.seconds,
+            max_tokens=args.max_tokens,
+            temperature=args.temperature,
+            raw=args.raw,
+            tolerance=args.tolerance,
+        ),
+        arms=[plan_arm(config, drafter, args.lengths) for drafter in (NONE, *model.drafters)],
+    )
+
+
+def _with_other_models(config: Config, file: Path | None) -> Config:
+    """The models that --only left out belong in the written config too."""
+    with suppress(ConfigError):  # A flat file may name no model.
+        models = load([], {}, file.expanduser()).config.models if file else {}
+        if config.models.keys() <= models.keys():
+            return config.model_copy(update={"models": models | config.models})
+    return config
+
+
+def _conclude(results: Results, config: Config, folder: Folder) -> None:
+    results.summary = summarise(results)
+    results.recommendation = winner = recommend(results)
+    folder.save(results)
+    model = with_winner(config.models[results.name], results.arm(winner.drafter), winner)
+    tuned = config.model_copy(update={"models": config.models | {results.name: model}})
+    folder.write(CONFIG, to_yaml(tuned))
+    folder.write(REPORT, render_report(results))

@@ -1,0 +1,109 @@
+"""`draftgate verify`: check that the selected drafter leaves greedy output unchanged."""
+
+import argparse
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from draftgate.cli import arguments
+from draftgate.config.schema import NONE, Config
+from draftgate.drafters.plan import name_drafters, plan_drafter
+from draftgate.errors import ConfigError, DraftgateError
+from draftgate.tuning import machine, options, verification
+from draftgate.tuning.arms import alone, only_model
+from draftgate.tuning.client import Client
+from draftgate.tuning.options import ON_CPU, ON_GPU, number
+from draftgate.tuning.progress import say
+from draftgate.tuning.prompt_records import Prompt
+from draftgate.tuning.prompts import load_sample
+from draftgate.tuning.results import Verification
+from draftgate.tuning.serving import log_path, served
+from draftgate.tuning.terminal import verify_table
+from draftgate.tuning.traffic import Defaults, screen
+
+
+def run(argv: list[str]) -> int:
+    args, loaded = arguments.parse(_parser(), argv)
+    config = name_drafters(loaded.config)
+    name, model = only_model(config)
+    if model.drafter == NONE:
+        choices = ", ".join(model.drafters) or "a method, such as ngram"
+        raise ConfigError(f"no drafter is selected. Add --spec-model ID, or --drafter: {choices}")
+    prompts = load_sample(args.prompts).prompts
+    # Known now, this spares the wait for the baseline.
+    if errors := plan_drafter(name, model, model.drafter).errors:
+        raise DraftgateError("\n".join(map(str, errors)))
+
+    logs = Path(tempfile.mkdtemp(prefix="draftgate-verify-"))
+    found = _verify(args, config, prompts, logs)
+    if found.passed:
+        shutil.rmtree(logs)
+    if args.json:
+        print(json.dumps({"model": name, "drafter": model.drafter, **found.model_dump()}, indent=2))
+    else:
+        print(verify_table(model.drafter, found))
+    return 0 if found.passed else 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = arguments.parser(
+        "verify",
+        "Run the prompts greedily with no drafter and with the selected one, and compare the\n"
+        "tokens. Exits 1 for a real divergence, and 0 for a numeric tie.",
+    )
+    options.add_shared_flags(parser)
+    add = parser.add_argument
+    add(
+        "--concurrency",
+        type=number(int, 2, 2048),
+        metavar="N",
+        help=f"Requests sent together (default: {max(ON_GPU.concurrency)}; "
+        f"with no GPU, {max(ON_CPU.concurrency)}).",
+    )
+    add(
+        "--max-tokens",
+        type=number(int, 2),
+        metavar="N",
+        help=f"The longest answer (default: {ON_GPU.check_tokens}; "
+        f"with no GPU, {ON_CPU.check_tokens}).",
+    )
+    add(
+        "--seconds",
+        type=number(float, 0),
+        default=20,
+        metavar="S",
+        help="After this long, a scenario takes no further prompts (default: %(default)s).",
+    )
+    add("--json", action="store_true", help="Print the findings as JSON.")
+    return parser
+
+
+def _verify(
+    args: argparse.Namespace, config: Config, prompts: list[Prompt], logs: Path
+) -> Verification:
+    effort = options.effort_for(machine.hardware())
+    scope = verification.Scope(
+        streams=args.concurrency or max(effort.concurrency),
+        max_tokens=args.max_tokens or effort.check_tokens,
+        seconds=args.seconds,
+    )
+    defaults = Defaults(raw=args.raw, max_tokens=scope.max_tokens)
+    drafter = only_model(config)[1].drafter
+
+    async def record(client: Client) -> list[verification.Recording]:
+        screening = await screen(client, prompts, defaults)
+        for note in screening.notes:
+            say(note)
+        requests = screening.requests(prompts, defaults)
+        return await verification.record(client, requests, scope, lambda s: say(f"{NONE}: {s}"))
+
+    async def replay(client: Client) -> Verification:
+        return await verification.replay(
+            client, recordings, args.tolerance, lambda s: say(f"{drafter}: {s}")
+        )
+
+    say(f"{NONE}: starting the engine (log: {log_path(logs, NONE)})")
+    recordings = served(alone(config, NONE), logs, record)
+    say(f"{drafter}: starting the engine (log: {log_path(logs, drafter)})")
+    return served(alone(config, drafter), logs, replay)

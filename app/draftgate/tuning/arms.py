@@ -1,0 +1,120 @@
+"""The engines that a run compares, all made from the user's one config."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from draftgate.config.schema import AUTO, NONE, Config, Drafter, Model
+from draftgate.drafters.plan import Plan, plan_drafter
+from draftgate.errors import ConfigError
+from draftgate.tuning.results import Arm, OptionChange, Recommendation
+
+_SECRET = re.compile(r"(^|_)(token|key|secret|password|credentials?)(_|$)", re.IGNORECASE)
+_SUFFIX_NOTE = (
+    "Drafting from other requests' outputs was turned off, since every length runs the same "
+    "prompts. Repetitive traffic may gain more than is measured here."
+)
+
+
+def only_model(config: Config) -> tuple[str, Model]:
+    if len(config.models) > 1:
+        raise ConfigError(
+            f"the config has {len(config.models)} models. Pick one with --only: "
+            + ", ".join(config.models)
+        )
+    return next(iter(config.models.items()))
+
+
+def plan_arm(config: Config, drafter: str, lengths: tuple[int, ...] | None) -> Arm:
+    """What to measure for a drafter: `lengths`, or else those that its `auto` would try."""
+    name, model = only_model(config)
+    if drafter == NONE:
+        identity = [model.model, model.engine, model.env, model.devices]
+        return Arm(name=NONE, method=NONE, digest=_digest(identity), lengths=[0])
+    declared = model.drafters[drafter]
+    plan = plan_drafter(name, model, drafter)
+    arm = Arm(
+        name=drafter,
+        method=declared.method or "unknown",
+        digest=_digest([declared.model_dump(), lengths]),
+        notes=[finding.message for finding in plan.findings if finding.level == "warning"],
+    )
+    if plan.speculation is None or plan.errors:
+        return arm  # Its start will fail, and say why.
+    if not lengths:
+        on_auto = _with(model, drafter, num_speculative_tokens=AUTO)
+        offered = plan_drafter(name, on_auto, drafter).speculation
+        own = plan.speculation.length
+        lengths = (*(offered.candidates if offered else ()), own if isinstance(own, int) else 0)
+    arm.method = plan.speculation.method
+    arm.speculative_config = plan.speculation.vllm_config
+    arm.changes = option_changes(plan_drafter(name, model, NONE), plan)
+    if any(lengths):
+        arm.candidates = sorted({0, *lengths})
+        # Length 0 still pays for the drafter, so it can never beat the baseline.
+        arm.lengths = [*arm.candidates[1:], AUTO]
+    else:
+        arm.lengths = [plan.speculation.default_length]
+    if arm.method == "suffix":
+        arm.notes.append(_SUFFIX_NOTE)
+    return arm
+
+
+def option_changes(baseline: Plan, arm: Plan) -> list[OptionChange]:
+    changes = []
+    for section, theirs, ours in (
+        ("engine", baseline.engine, arm.engine),
+        ("env", baseline.env, arm.env),
+    ):
+        for key in sorted({*theirs, *ours}):
+            old, new = theirs.get(key), ours.get(key)
+            if old != new:
+                if _SECRET.search(key):
+                    old, new = (value and "(hidden)" for value in (old, new))
+                changes.append(OptionChange(option=f"{section}.{key}", baseline=old, value=new))
+    return changes
+
+
+def alone(config: Config, drafter: str) -> Config:
+    """The config with this drafter and no other, so that another's fault cannot stop it."""
+    name, model = only_model(config)
+    kept = {key: value for key, value in model.drafters.items() if key == drafter}
+    engine = model.engine
+    if drafter == NONE:
+        # The output check reads the baseline's logprobs, which these would limit or transform.
+        engine = {k: v for k, v in engine.items() if k not in ("max_logprobs", "logprobs_mode")}
+    model = model.model_copy(update={"drafter": drafter, "drafters": kept, "engine": engine})
+    return config.model_copy(update={"models": {name: model}})
+
+
+def for_sweep(config: Config, arm: Arm) -> Config:
+    """The config that starts an arm with all its lengths declared."""
+    config = alone(config, arm.name)
+    name, model = only_model(config)
+    if arm.candidates:
+        own = model.drafters[arm.name].num_speculative_tokens
+        # The declared length is what the engine keeps where lengths cannot change live.
+        first = own if own in arm.candidates else AUTO
+        candidates = tuple(arm.candidates)
+        model = _with(model, arm.name, num_speculative_tokens=first, candidate_lengths=candidates)
+    if arm.method == "suffix":
+        model = _with(model, arm.name, suffix_decoding_max_cached_requests=0)
+    return config.model_copy(update={"models": {name: model}})
+
+
+def with_winner(model: Model, arm: Arm, winner: Recommendation) -> Model:
+    if winner.drafter != NONE:
+        model = _with(model, arm.name, num_speculative_tokens=winner.length)
+        if winner.length == AUTO:
+            model = _with(model, arm.name, candidate_lengths=tuple(arm.candidates))
+    return model.model_copy(update={"drafter": winner.drafter})
+
+
+def _with(model: Model, drafter: str, **settings: Any) -> Model:
+    changed = Drafter.model_validate(model.drafters[drafter].model_dump() | settings)
+    return model.model_copy(update={"drafters": {**model.drafters, drafter: changed}})
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]

@@ -1,0 +1,179 @@
+"""Chooses the winner from recorded measurements."""
+
+from collections.abc import Iterable
+from statistics import geometric_mean
+
+from draftgate.config.schema import AUTO, NONE
+from draftgate.speculation.counters import Counters
+from draftgate.tuning.prompts import BUILT_IN_WARNING
+from draftgate.tuning.results import (
+    Arm,
+    Estimate,
+    Length,
+    Measurement,
+    Recommendation,
+    Results,
+    Summary,
+)
+from draftgate.tuning.statistics import SMALLEST_DIFFERENCE, speedup, verdict
+
+_SHORT_ANSWER = 128
+
+
+def label(drafter: str, length: Length | None) -> str:
+    if drafter == NONE:
+        return NONE
+    return f"{drafter} with auto" if length == AUTO else f"{drafter} at length {length}"
+
+
+def times(ratio: Estimate) -> str:
+    interval = "" if ratio.low is None else f" ({ratio.low:.2f}–{ratio.high:.2f})"
+    return f"{ratio.value:.2f}×{interval}"
+
+
+def total(measurements: Iterable[Measurement]) -> Counters:
+    return sum((m.counters for m in measurements), Counters())
+
+
+def against_baseline(
+    results: Results, arm: Arm, length: Length, concurrency: int | None = None
+) -> Estimate | None:
+    return speedup(arm.measured(length, concurrency), results.baseline.measurements)
+
+
+def baseline_speed(results: Results, concurrency: int) -> float:
+    return geometric_mean(m.tokens_per_second for m in results.baseline.measured(0, concurrency))
+
+
+def cautions_of_method(results: Results) -> list[str]:
+    """What limits the run as a whole."""
+    workload = results.workload
+    cautions = [BUILT_IN_WARNING] if workload.source is None else []
+    shortest = min((s.max_tokens for s in workload.sizes if s.shortened), default=_SHORT_ANSWER)
+    if shortest < _SHORT_ANSWER:
+        cautions.append(
+            f"Answers were cut to as few as {shortest} tokens to fit the time, so prefill weighs "
+            "more than in use. Raise --seconds, or set --max-tokens."
+        )
+    return cautions + results.notes
+
+
+def disqualification(results: Results, arm: Arm) -> str | None:
+    """Why a drafter cannot be recommended, if it cannot."""
+    if arm.verification and not arm.verification.passed:
+        return "failed the output check"
+    if arm.error:
+        return "failed while it was measured" if arm.verification else "failed to start"
+    if not arm.verification or results.missing(arm):
+        return "was not measured in full"
+    return None
+
+
+def summarise(results: Results) -> list[Summary]:
+    rows = []
+    for arm in results.drafters:
+        for length in arm.lengths:
+            if ratio := against_baseline(results, arm, length):
+                counters = total(arm.measured(length))
+                rows.append(
+                    Summary(
+                        drafter=arm.name,
+                        length=length,
+                        speedup=ratio,
+                        verdict=verdict(ratio),
+                        eligible=disqualification(results, arm) is None,
+                        acceptance_rate=counters.acceptance_rate,
+                        mean_accepted_length=counters.mean_accepted_length,
+                        position_acceptance_rates=_trimmed(counters.position_acceptance_rates),
+                    )
+                )
+    return rows
+
+
+def recommend(results: Results) -> Recommendation:
+    ranked = sorted(
+        (row for row in summarise(results) if row.eligible), key=lambda row: -row.speedup.value
+    )
+    cautions = [
+        f"{arm.name} {why}, so it is ruled out."
+        for arm in results.drafters
+        if (why := disqualification(results, arm))
+    ]
+    faster = [row for row in ranked if row.verdict == "faster"]
+    if not faster:
+        return Recommendation(
+            drafter=NONE,
+            reason=_why_none(ranked),
+            ties=[label(row.drafter, row.length) for row in ranked if row.verdict == "tie"],
+            cautions=cautions + _wins_somewhere(results, ranked),
+        )
+    best = faster[0]
+    tied = [row for row in faster if _ties(results, row, best)]
+    # At equal speed `auto` is the safer choice, since it follows the traffic.
+    winner = next((r for r in tied if r.drafter == best.drafter and r.length == AUTO), best)
+    arm = results.arm(winner.drafter)
+    reason = (
+        f"{label(arm.name, winner.length)} runs at {times(winner.speedup)} the speed of no "
+        "drafter, with the output unchanged."
+    )
+    if winner is not best:
+        reason += f" It ties with length {best.length}, and adapts when the traffic changes."
+    for concurrency in results.workload.concurrency:
+        ratio = against_baseline(results, arm, winner.length, concurrency)
+        if ratio and verdict(ratio) == "slower":
+            cautions.append(
+                f"At concurrency {concurrency} it is slower than no drafter: {times(ratio)}."
+            )
+    fixed = next(r.length for r in (winner, *ranked) if r.drafter == arm.name and r.length != AUTO)
+    return Recommendation(
+        drafter=arm.name,
+        length=winner.length,
+        speedup=winner.speedup,
+        reason=reason,
+        ties=[label(row.drafter, row.length) for row in tied if row is not winner],
+        cautions=cautions,
+        speculative_config={**arm.speculative_config, "num_speculative_tokens": fixed},
+    )
+
+
+def _trimmed(rates: tuple[float | None, ...]) -> list[float | None]:
+    """An engine counts as many positions as its longest length has."""
+    reached = max((index + 1 for index, rate in enumerate(rates) if rate is not None), default=0)
+    return list(rates[:reached])
+
+
+def _ties(results: Results, one: Summary, other: Summary) -> bool:
+    ratio = speedup(*(results.arm(row.drafter).measured(row.length) for row in (one, other)))
+    return ratio is not None and verdict(ratio) == "tie"
+
+
+def _why_none(ranked: list[Summary]) -> str:
+    if not ranked:
+        return "No drafter can be recommended."
+    best = ranked[0]
+    closest = f"The best, {label(best.drafter, best.length)}, runs at {times(best.speedup)}"
+    if best.verdict == "slower":
+        return f"No drafter beats none. {closest}."
+    worthwhile = best.speedup.value >= SMALLEST_DIFFERENCE
+    advice = " More --repeats may settle it." if worthwhile else ""
+    return f"No drafter clearly beats none. {closest}: a tie.{advice}"
+
+
+def _wins_somewhere(results: Results, ranked: list[Summary]) -> list[str]:
+    """A drafter that loses overall may still suit someone who runs at one concurrency."""
+    cautions = []
+    for concurrency in results.workload.concurrency:
+        wins = [
+            (ratio, label(row.drafter, row.length))
+            for row in ranked
+            if (
+                ratio := against_baseline(
+                    results, results.arm(row.drafter), row.length, concurrency
+                )
+            )
+            and verdict(ratio) == "faster"
+        ]
+        if wins:
+            ratio, name = max(wins, key=lambda win: win[0].value)
+            cautions.append(f"At concurrency {concurrency} alone, {name} wins: {times(ratio)}.")
+    return cautions

@@ -1,0 +1,68 @@
+"""Renders `report.html`: one file, with no script and nothing to fetch."""
+
+import json
+import shlex
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import jinja2
+
+from draftgate.tuning import charts, ranking, terminal
+from draftgate.tuning.progress import duration
+from draftgate.tuning.results import Measurement, Results
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Over the repeats."""
+
+    median: float
+    low: float
+    high: float
+
+
+def render_report(results: Results) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"figure": _figure, "compact": _compact, "quote": shlex.quote}
+    return environment.get_template("report.html").render(
+        results=results,
+        charts=charts,
+        ranking=ranking,
+        terminal=terminal,
+        duration=duration,
+        latencies=_latencies,
+        gpus=Counter(results.hardware.gpus),
+    )
+
+
+def _latencies(measurements: list[Measurement]) -> list[Spread | None]:
+    per_token = [m.time_per_output_token for m in measurements if m.time_per_output_token]
+    first = [m.time_to_first_token for m in measurements]
+    return [
+        _spread(m.tokens_per_second for m in measurements),
+        _spread(1000 * latency.median for latency in per_token),
+        _spread(1000 * latency.p95 for latency in per_token),
+        _spread(1000 * latency.median for latency in first),
+    ]
+
+
+def _spread(values: Iterable[float]) -> Spread | None:
+    listed = list(values)
+    return Spread(median(listed), min(listed), max(listed)) if listed else None
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

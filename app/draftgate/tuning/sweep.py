@@ -1,0 +1,170 @@
+"""Measures the baseline and then each drafter, one engine at a time."""
+
+import random
+import time
+from functools import partial
+
+from draftgate.config.schema import AUTO, NONE, Config
+from draftgate.errors import DraftgateError
+from draftgate.tuning import load, verification
+from draftgate.tuning.arms import for_sweep
+from draftgate.tuning.client import Client
+from draftgate.tuning.folder import Folder, FolderError, Reference
+from draftgate.tuning.progress import duration, say, seconds_left
+from draftgate.tuning.prompt_records import Prompt
+from draftgate.tuning.ranking import label
+from draftgate.tuning.results import Arm, Length, Results
+from draftgate.tuning.serving import log_path, served
+from draftgate.tuning.traffic import DEFAULT_MAX_TOKENS, Defaults, Request, screen, take
+
+_WARM_UP_TOKENS = 8
+
+
+class VersionChanged(DraftgateError):
+    exit_status = 2
+
+
+class Sweep:
+    """Fills in `results`, and saves them after every measurement."""
+
+    def __init__(
+        self,
+        config: Config,
+        prompts: list[Prompt],
+        scope: verification.Scope,
+        results: Results,
+        folder: Folder,
+    ) -> None:
+        self._config = config
+        self._prompts = prompts
+        self._scope = scope
+        self._results = results
+        self._folder = folder
+        self._workload = workload = results.workload
+        max_tokens = workload.max_tokens or DEFAULT_MAX_TOKENS
+        self._defaults = Defaults(workload.raw, workload.temperature, max_tokens)
+        self._reference = folder.reference()
+        self._began = time.monotonic() - results.seconds
+        # A drafter with no lengths has yet to start.
+        self._waiting = [arm for arm in results.arms if results.missing(arm) or not arm.lengths]
+        if self._waiting and not self._reference and self._waiting[0].name != NONE:
+            self._waiting.insert(0, results.baseline)
+
+    def run(self) -> None:
+        while self._waiting:
+            arm = self._waiting[0]
+            arm.error = None
+            say(f"{arm.name}: starting the engine (log: {log_path(self._folder.logs, arm.name)})")
+            job = partial(self._run_arm, arm, time.monotonic())
+            try:
+                served(for_sweep(self._config, arm), self._folder.logs, job)
+            except DraftgateError as error:
+                if arm.name == NONE or isinstance(error, FolderError | VersionChanged):
+                    raise
+                arm.error = str(error)
+                say(f"{arm.name} failed, and the run goes on without it: {error}")
+            self._save()
+            del self._waiting[0]
+
+    async def _run_arm(self, arm: Arm, launched: float, client: Client) -> None:
+        await self._read_engine(arm, client)
+
+        def announce(scenario: str) -> None:
+            say(f"{arm.name}: output check, {scenario}")
+
+        if self._reference is None:
+            screening = await screen(client, self._prompts, self._defaults)
+            for note in screening.notes:
+                say(note)
+            requests = screening.requests(self._prompts, self._defaults)
+            recordings = await verification.record(client, requests, self._scope, announce)
+            self._reference = Reference(screening, recordings)
+            self._folder.save_reference(self._reference)
+            self._results.notes = screening.notes
+        requests = self._reference.screening.requests(self._prompts, self._defaults)
+
+        if arm.name != NONE and arm.verification is None:
+            recordings, tolerance = self._reference.recordings, self._workload.tolerance
+            arm.verification = await verification.replay(client, recordings, tolerance, announce)
+            await client.assert_undisturbed(arm.name)
+        if self._results.missing(arm):
+            say(f"{arm.name}: warming up")
+            await self._warm_up(arm, client, requests)
+            await self._measure(arm, client, requests, time.monotonic() - launched)
+
+    async def _read_engine(self, arm: Arm, client: Client) -> None:
+        state = await client.state()
+        version = state.vllm_version or "unknown"
+        if (earlier := self._results.software.setdefault("vllm", version)) != version:
+            raise VersionChanged(
+                f"{self._folder.path} holds a run on vLLM {earlier}, and this is {version}. "
+                "Choose another --out"
+            )
+        if arm.name == NONE:
+            return
+        if not state.candidate_lengths:
+            arm.lengths, arm.candidates = [state.num_speculative_tokens], []
+            arm.notes.append("Its length cannot change live, so only one length is measured.")
+        else:
+            arm.candidates = state.candidate_lengths
+            arm.lengths = [*(length for length in arm.candidates if length), AUTO]
+        fresh = [w for w in state.warnings if not any(note in w for note in arm.notes)]
+        arm.notes = list(dict.fromkeys([*arm.notes, *fresh]))
+
+    async def _warm_up(self, arm: Arm, client: Client, requests: list[Request]) -> None:
+        workload = self._workload
+        if not workload.sizes:
+            workload.sizes = [
+                await load.calibrate(
+                    client, requests, streams, workload.seconds, workload.max_tokens
+                )
+                for streams in workload.concurrency
+            ]
+            return
+
+        async def short_wave(streams: int) -> None:
+            wave = [request.limited(_WARM_UP_TOKENS) for request in take(requests, 0, streams)]
+            await load.send(client, wave, streams)
+
+        for length in arm.lengths:
+            await self._set_length(arm, client, length)
+            if length == AUTO:
+                # It learns each batch size apart, and here from prompts that are not measured next.
+                for size in workload.sizes:
+                    await load.send(client, load.batch(requests, size, -1), size.concurrency)
+            else:
+                for streams in workload.concurrency[: 1 if AUTO in arm.lengths else None]:
+                    await short_wave(streams)
+
+    async def _measure(
+        self, arm: Arm, client: Client, requests: list[Request], preparation: float
+    ) -> None:
+        results = self._results
+        sizes = {size.concurrency: size for size in self._workload.sizes}
+        for repeat, length, concurrency in shuffled(results.missing(arm), arm.name):
+            await self._set_length(arm, client, length)
+            measurement = await load.measure(client, requests, sizes[concurrency], length, repeat)
+            await client.assert_undisturbed(arm.name)
+            arm.measurements.append(measurement)
+            self._save()
+            done = sum(len(each.measurements) for each in results.arms)
+            total = done + sum(len(results.missing(each)) for each in self._waiting)
+            left = duration(seconds_left(results, self._waiting, preparation))
+            say(
+                f"[{done}/{total}] {label(arm.name, length)}, concurrency {concurrency}: "
+                f"{measurement.tokens_per_second:.1f} tokens/s, about {left} left"
+            )
+
+    async def _set_length(self, arm: Arm, client: Client, length: Length) -> None:
+        if arm.candidates:
+            await client.set_length(length)
+
+    def _save(self) -> None:
+        self._results.seconds = time.monotonic() - self._began
+        self._folder.save(self._results)
+
+
+def shuffled(todo: list[tuple[int, Length, int]], seed: str) -> list[tuple[int, Length, int]]:
+    """Repeat after repeat, each in an order of its own, so that drift favours no length."""
+    order = random.Random(seed).sample(todo, len(todo))
+    return sorted(order, key=lambda trial: trial[0])

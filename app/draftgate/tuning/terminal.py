@@ -1,0 +1,112 @@
+"""The results of `tune` and `verify` as plain text."""
+
+import json
+
+from draftgate.config.schema import NONE
+from draftgate.tuning.progress import printable
+from draftgate.tuning.ranking import against_baseline, baseline_speed, cautions_of_method, times
+from draftgate.tuning.results import Difference, Results, Scenario, Verification
+
+_DIFFERENCES_SHOWN = 3
+
+
+def tune_table(results: Results) -> str:
+    streams = results.workload.concurrency
+    heads = [f"{count} stream{'s' * (count > 1)}" for count in streams]
+    speeds = [f"{baseline_speed(results, count):.1f} tok/s" for count in streams]
+    rows = [
+        ["drafter", "length", *heads, "overall (90%)", "accepted", ""],
+        [NONE, "", *speeds, "", "", ""],
+    ]
+    for row in results.summary:
+        arm = results.arm(row.drafter)
+        ratios = (against_baseline(results, arm, row.length, count) for count in streams)
+        rows.append(
+            [
+                row.drafter,
+                str(row.length),
+                *(f"{ratio.value:.2f}×" if ratio else "" for ratio in ratios),
+                times(row.speedup),
+                "" if row.acceptance_rate is None else f"{row.acceptance_rate:.0%}",
+                row.verdict if row.eligible else "ruled out",
+            ]
+        )
+    lines = [_aligned(rows), ""]
+    for arm in results.drafters:
+        if arm.error:
+            lines.append(f"{arm.name}: {arm.error}")
+        if arm.verification and not arm.verification.passed:
+            lines += [f"{arm.name}: {line}" for line in faults(arm.verification, 1)]
+        if arm.changes:
+            options = ", ".join(f"{change.option}={change.value}" for change in arm.changes)
+            lines.append(f"{arm.name} differs from the baseline in: {options}")
+    if winner := results.recommendation:
+        lines.append(f"Recommended: {winner.drafter}. {winner.reason}")
+        if winner.ties:
+            lines.append(f"Tied with it: {', '.join(winner.ties)}.")
+        lines += winner.cautions
+    return printable("\n".join([*lines, *cautions_of_method(results)]))
+
+
+def verify_table(drafter: str, verification: Verification) -> str:
+    rows = [["scenario", "requests", "tokens", "drafted", "ties", "divergences", ""]]
+    for s in verification.scenarios:
+        counts = (s.requests, s.tokens_compared, s.draft_tokens, s.count("tie"))
+        rows.append([s.name, *map(str, counts), str(s.count("divergence")), outcome(s)])
+    lines = [_aligned(rows), ""]
+    lines += [f"{s.name}: {s.note}" for s in verification.scenarios if s.note]
+    lines += _differences(verification, "tie", 1) + faults(verification, _DIFFERENCES_SHOWN)
+    subject = f"{drafter} at length {verification.length}"
+    if not verification.passed:
+        lines.append(f"FAILED: {subject} does not give the output that the model gives alone.")
+    else:
+        ties = any(scenario.differences for scenario in verification.scenarios)
+        but = ", but for numeric ties" if ties else ""
+        lines.append(f"Passed: {subject} leaves the output unchanged{but}.")
+    return printable("\n".join(lines))
+
+
+def outcome(scenario: Scenario) -> str:
+    if not scenario.passed:
+        return "failed"
+    return "passed" if scenario.requests else "skipped"
+
+
+def describe(difference: Difference) -> str:
+    before, expected, got = (
+        json.dumps(text, ensure_ascii=False)
+        for text in (difference.before, difference.expected, difference.got)
+    )
+    if difference.margin is None:
+        why = "The tokens agree, but the answers end differently."
+    else:
+        bound = "at least " * difference.margin_is_lower_bound
+        why = f"The model prefers its own by {bound}{difference.margin:.3f} in logprob."
+    return (
+        f"the prompt at {difference.prompt}, output token {difference.position}, after {before}: "
+        f"{expected} with no drafter, {got} with it. {why}"
+    )
+
+
+def faults(verification: Verification, most: int) -> list[str]:
+    errors = [f"error ({s.name}): {s.error}" for s in verification.scenarios if s.error]
+    return errors + _differences(verification, "divergence", most)
+
+
+def _differences(verification: Verification, verdict: str, most: int) -> list[str]:
+    return [
+        f"{verdict} ({scenario.name}): {describe(difference)}"
+        for scenario in verification.scenarios
+        for difference in [d for d in scenario.differences if d.verdict == verdict][:most]
+    ]
+
+
+def _aligned(rows: list[list[str]]) -> str:
+    """The first and last columns are words; those between are figures."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join(
+            [first.ljust(widths[0]), *map(str.rjust, figures, widths[1:]), last],
+        ).rstrip()
+        for first, *figures, last in rows
+    )

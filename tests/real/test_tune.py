@@ -1,0 +1,126 @@
+"""One real `draftgate tune` on tiny checkpoints, interrupted and resumed."""
+
+import json
+import signal
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from draftgate.tuning.results import read_results
+from tests.harness import environment, serve
+from tests.tiny import ENGINE, FIVE, checkpoint, expected_counts, greedy_text
+
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+
+PROMPTS = ["one a", "two g", "three n", "four t"]
+TOO_LONG = "x" * 2000
+MAX_TOKENS = 24
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tune")
+    drafters = {
+        # The fit check lets it pass, and vLLM refuses it.
+        "broken": {"method": "ngram", "engine": {"no_such_option": 1}},
+        "eagle": FIVE["eagle3"].drafter(engine={"max_num_seqs": 8}),
+    }
+    model = {"model": str(checkpoint("target")), "engine": ENGINE, "drafters": drafters}
+    config = {"models": {"team/tiny": model, "other": {"model": str(checkpoint("soft_target"))}}}
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    (folder / "prompts.txt").write_text("\n".join([*PROMPTS, TOO_LONG]))
+    words = (
+        "-m draftgate tune --config config.yaml --only team/tiny --prompts prompts.txt --raw "
+        f"--out out --lengths 1,3 --concurrency 1,2 --repeats 2 --max-tokens {MAX_TOKENS} "
+        "--seconds 1000"
+    )
+    command = [sys.executable, *words.split()]
+    settings = {"cwd": folder, "env": environment(), "text": True}
+    results = folder / "out" / "results.json"
+
+    progress = []
+    with subprocess.Popen(command, stderr=subprocess.PIPE, **settings) as first:
+        for line in first.stderr:
+            progress.append(line)
+            if line.startswith("[7/"):
+                first.send_signal(signal.SIGINT)
+    assert first.returncode == 130, "".join(progress)
+    interrupted = read_results(results)
+    second = subprocess.run(command, capture_output=True, **settings)
+    assert second.returncode == 0, second.stderr
+    return SimpleNamespace(
+        out=folder / "out",
+        progress="".join(progress),
+        interrupted=interrupted,
+        second=second,
+        results=read_results(results),
+    )
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_the_acceptance_is_what_the_checkpoints_were_built_to_give(run, length):
+    # Every measurement goes round the four prompts a whole number of times.
+    known = expected_counts("eagle3", PROMPTS, MAX_TOKENS, length)
+    (row,) = (row for row in run.results.summary if row.length == length)
+    assert row.acceptance_rate == pytest.approx(known.acceptance_rate)
+    assert row.mean_accepted_length == pytest.approx(known.mean_accepted_length)
+    assert row.position_acceptance_rates == pytest.approx(known.position_rates)
+
+
+def test_every_length_and_auto_is_measured_once_per_concurrency_and_repeat(run):
+    measured = [(m.length, m.concurrency, m.repeat) for m in run.results.arm("eagle").measurements]
+    wanted = [(k, streams, r) for k in (1, 3, "auto") for streams in (1, 2) for r in (0, 1)]
+    assert sorted(measured, key=str) == sorted(wanted, key=str)
+
+
+def test_the_baseline_does_the_same_work_and_drafts_nothing(run):
+    for arm in run.results.arms:
+        for m in arm.measurements:
+            assert m.output_tokens == m.counters.output_tokens == 4 * m.concurrency * MAX_TOKENS
+    assert [m.counters.draft_tokens for m in run.results.baseline.measurements] == [0] * 4
+
+
+def test_a_resumed_run_keeps_every_finished_measurement(run):
+    assert sum(len(arm.measurements) for arm in run.interrupted.arms) >= 7
+    assert run.interrupted.recommendation is None
+    for arm in run.interrupted.arms:
+        assert run.results.arm(arm.name).measurements[: len(arm.measurements)] == arm.measurements
+    assert "the same command resumes" in run.progress
+    assert "none: starting" not in run.second.stderr
+
+
+def test_progress_gives_the_time_left(run):
+    assert " left\n" in run.progress
+
+
+def test_a_drafter_that_cannot_start_is_reported_and_the_rest_go_on(run):
+    assert "no-such-option" in run.results.arm("broken").error.replace("_", "-")
+    assert "broken failed to start" in run.second.stdout
+    assert run.results.arm("eagle").verification.passed
+
+
+def test_a_prompt_that_does_not_fit_is_left_out_by_name(run):
+    assert "1 of 5 prompts are left out, such as line 5" in run.second.stdout
+
+
+def test_the_results_name_the_software_and_the_options_that_differ(run):
+    stored = json.loads((run.out / "results.json").read_text())
+    assert stored["format_version"] == 1
+    assert stored["software"]["vllm"].startswith("0.")
+    change = {"option": "engine.max_num_seqs", "baseline": 16, "value": 8}
+    assert change in stored["arms"][2]["changes"]
+    assert "engine.max_num_seqs: 8" in (run.out / "report.html").read_text()
+
+
+def test_the_written_config_serves_the_winner_and_keeps_the_other_models(run):
+    written = yaml.safe_load((run.out / "draftgate.yaml").read_text())
+    assert set(written["models"]) == {"team/tiny", "other"}
+    winner = run.results.recommendation
+    with serve(written, "--only", "team/tiny") as gateway:
+        entry = gateway.model()
+        assert entry["drafter"] == winner.drafter
+        assert entry["num_speculative_tokens"] == (winner.length or 0)
+        assert gateway.text("abc", 20) == greedy_text("abc", 20)

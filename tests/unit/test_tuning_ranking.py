@@ -1,0 +1,118 @@
+import math
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from draftgate.tuning.ranking import cautions_of_method, recommend
+from draftgate.tuning.statistics import estimate, latency
+from tests.unit.tuning_runs import STEADY, arm, run_of
+
+
+def choice(*drafters, **settings):
+    winner = recommend(run_of(*drafters, **settings))
+    return winner.drafter, winner.length
+
+
+def test_the_interval_is_students_t_on_the_logarithms():
+    # Mean 2, standard deviation 1, and t(0.95, 2 degrees) = 2.92.
+    found = estimate([[math.e, math.e**2, math.e**3]])
+    logs = [math.log(value) for value in (found.low, found.value, found.high)]
+    assert logs == pytest.approx([2 - 2.92 / 3**0.5, 2, 2 + 2.92 / 3**0.5])
+
+
+def test_the_interval_holds_the_true_ratio_nine_times_in_ten():
+    draw = random.Random(1).lognormvariate
+    runs = [
+        estimate([[draw(mean, 0.1) for _ in range(3)] for mean in (1, -1)]) for _ in range(2000)
+    ]
+    assert sum(run.low < 1 < run.high for run in runs) / 2000 == pytest.approx(0.9, abs=0.02)
+
+
+@given(st.lists(st.lists(st.floats(0.01, 100), min_size=2, max_size=6), min_size=1, max_size=4))
+def test_swapping_the_arms_inverts_the_estimate(groups):
+    one, other = estimate(groups), estimate([[1 / r for r in group] for group in groups])
+    assert [one.value * other.value, one.low * other.high] == pytest.approx([1, 1])
+
+
+def test_p95_is_the_nearest_rank():
+    assert latency(range(1, 101)).model_dump() == {"median": 50.5, "p95": 95}
+
+
+def test_the_fastest_drafter_and_length_win():
+    ngram = arm("ngram", {2: [120, 122, 119], 8: [80, 82, 79]})
+    eagle = arm("eagle", {2: [150, 153, 149], 4: [200, 201, 199], "auto": [170, 172, 169]})
+    winner = recommend(run_of(ngram, eagle))
+    assert (winner.drafter, winner.length, winner.ties) == ("eagle", 4, [])
+    assert winner.speedup.value == pytest.approx(2, abs=0.01)
+    assert winner.speculative_config == {"method": "ngram", "num_speculative_tokens": 4}
+
+
+@pytest.mark.parametrize(
+    ("speeds", "says"),
+    [
+        ([70, 72, 69], "No drafter beats none"),
+        ([103, 104, 102], "a tie"),
+        ([150, 85, 120], "More --repeats"),
+    ],
+    ids=["slower", "steady but too small", "large but within noise"],
+)
+def test_none_wins_unless_a_drafter_clearly_beats_it(speeds, says):
+    winner = recommend(run_of(arm("ngram", {4: speeds})))
+    assert (winner.drafter, winner.speculative_config) == ("none", None)
+    assert says in winner.reason
+
+
+def test_a_sure_gain_beats_a_larger_one_that_is_within_noise():
+    assert choice(arm("ngram", {2: [120, 121, 119], 8: [300, 70, 140]})) == ("ngram", 2)
+
+
+def test_repeats_are_paired_so_that_unlike_prompts_hide_no_gain():
+    assert choice(arm("ngram", {4: [60, 121, 239]}), baseline=[50, 100, 200]) == ("ngram", 4)
+
+
+def test_auto_wins_a_tie_and_vllm_is_given_the_best_fixed_length():
+    speeds = {2: [150, 151, 149], 4: [200, 203, 198], "auto": [197, 196, 195]}
+    winner = recommend(run_of(arm("eagle", speeds)))
+    assert (winner.length, winner.ties) == ("auto", ["eagle at length 4"])
+    assert winner.speculative_config["num_speculative_tokens"] == 4
+
+
+@pytest.mark.parametrize(
+    ("fast", "says"),
+    [
+        (arm("fast", {4: [300, 301, 299]}, passed=False), "fast failed the output check"),
+        (arm("fast", {4: [300, 301]}, error="died"), "fast failed while it was measured"),
+        (arm("fast", {4: [300, 301]}), "fast was not measured in full"),
+        (arm("fast", {}, error="no weights"), "fast failed to start"),
+    ],
+)
+def test_a_drafter_that_failed_is_never_recommended(fast, says):
+    winner = recommend(run_of(fast, arm("sound", {4: [120, 121, 119]})))
+    assert winner.drafter == "sound"
+    assert says in winner.cautions[0]
+
+
+def test_a_winner_that_loses_under_load_comes_with_a_caution():
+    speeds = {4: {1: [300, 301, 299], 32: [80, 81, 79]}}
+    winner = recommend(run_of(arm("eagle", speeds), baseline={1: STEADY, 32: STEADY}))
+    assert winner.speedup.value == pytest.approx((3 * 0.8) ** 0.5, abs=0.01)
+    assert "At concurrency 32 it is slower" in winner.cautions[0]
+
+
+def test_a_loser_that_wins_on_one_stream_is_pointed_out():
+    speeds = {4: {1: [130, 131, 129], 32: [50, 51, 49]}}
+    winner = recommend(run_of(arm("eagle", speeds), baseline={1: STEADY, 32: STEADY}))
+    assert winner.drafter == "none"
+    assert "At concurrency 1 alone, eagle at length 4 wins: 1.30×" in winner.cautions[0]
+
+
+def test_built_in_prompts_and_shortened_answers_are_owned_up_to():
+    results = run_of()
+    assert cautions_of_method(results) == []
+    results.workload.source = None
+    results.workload.sizes[0].shortened, results.workload.sizes[0].max_tokens = True, 24
+    built_in, shortened = cautions_of_method(results)
+    assert "--prompts" in built_in
+    assert "24 tokens" in shortened
