@@ -8,7 +8,7 @@ from draftgate.speculation.acceptance import Acceptance, Forecast
 from draftgate.speculation.costs import Costs, Curve, Weights, band_of
 from draftgate.speculation.step import Step
 
-OPENING_STEPS = 8
+OPENING_STEPS = 5
 """Steps at the starting length before the first decision."""
 HOLD = 3
 """Timed steps in a probe, and the fewest steps between decisions."""
@@ -17,9 +17,9 @@ LONGEST_HOLD = 16
 MARGIN = 0.005
 CONFIDENCE = 0.5
 """To take over, a length must lead by the margin plus this many standard deviations."""
-BUDGET = 0.015
+BUDGET = 0.008
 """The share of throughput that probes may be expected to cost."""
-SAVINGS = 3.0
+SAVINGS = 5.0
 """The most unspent budget that is kept, in steps."""
 HORIZON = 400
 """Steps over which a probe must be expected to pay for itself."""
@@ -27,7 +27,7 @@ LOOK_AHEAD = 12
 """Probes are valued by what this many of their steps would teach."""
 FAR_OFF = 0.1
 """The chance that an estimate is three times as uncertain as it seems."""
-WATCH_BUDGET = 0.007
+WATCH_BUDGET = 0.004
 WATCH_GAP = 8
 """At length 0 nothing shows a change of traffic, so single drafts look: their cost and spacing."""
 BASELINE_DOUBT = 0.07
@@ -112,7 +112,7 @@ class Controller:
         self._steps += 1
         if step.length:
             self._drafted_at = self._steps
-        if self._acceptance.observe(step):
+        if self._acceptance.observe(step) and self._decided:
             self._remaining, self._calm_since = 0, self._steps
             self._credit = max(self._credit, SAVINGS / 3)
         curve = self._costs.curve(requests, self._steps)
@@ -132,7 +132,7 @@ class Controller:
             self.plain_seconds += plain_seconds
 
     def _has_moved(self, requests: int) -> bool:
-        return self._costs.measured and abs(band_of(requests) - self._band) > 1
+        return self._decided > 0 and abs(band_of(requests) - self._band) > 1
 
     def _decide(self, requests: int) -> None:
         if self._has_moved(requests):

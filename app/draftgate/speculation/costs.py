@@ -14,8 +14,10 @@ SHAPE_DRIFT = 0.0006
 FIRST_NOISE = 0.08
 LEAST_NOISE = 0.02
 SMOOTH = 0.15
-ROUGH = 0.07
+ROUGH = 0.1
 """Before any timing: of the trend over lengths, and of one length about that trend."""
+NEW_LEVEL = 0.3
+"""A level that moves this far, as with longer contexts, puts the curve's shape in doubt."""
 OUTLIER = 4.0
 """Timings this many deviations off are ignored, unless they keep coming."""
 OUTLIER_RUN = 3
@@ -51,6 +53,7 @@ class Curve:
             self._cov = list(near._cov)
             self._loosen(0.1 + apart**2, shape=min(1.0, 0.15 * apart**2 + 0.03 * abs(apart)))
         self._cov[-self._width - 2] += 0.3**2
+        self._known_level = 0.0
 
     def at(self, drafted: float) -> Weights:
         """The point for some draft tokens per request."""
@@ -103,6 +106,11 @@ class Curve:
         gains = [link / variance for link in links]
         self._mean = [value + gains[index] * error for index, value in enumerate(mean)]
         self._cov = list(map(sub, cov, starmap(mul, product(gains, links))))
+        moved = self._mean[-1] - self._known_level
+        if abs(moved) > NEW_LEVEL or self.samples <= OUTLIER_RUN:
+            self._known_level = self._mean[-1]
+            if self.samples > OUTLIER_RUN:
+                self._loosen(level=0.0, shape=min(1.0, moved**2))
         pace = max(0.02, 1 / (self.samples + 8))
         self.noise = max(self.noise * (1 + pace * (error**2 / variance - 1)), LEAST_NOISE**2)
 
@@ -112,9 +120,10 @@ class Curve:
     def _give_way(self, index: int, error: float) -> None:
         """Lasting outliers: of this length if they began with it, or else of the whole machine."""
         if self.samples < OUTLIER_RUN or (index == self._last_fit and not self._is_new(index)):
-            self._loosen(level=error**2, shape=0.02)
+            self._cov[-1] += error**2
         else:
             self._cov[index * (self._width + 1)] += error**2
+            self._loosen(level=0.0, shape=min(1.0, error**2))
 
     def _loosen(self, level: float, shape: float) -> None:
         """Adds doubt: near lengths cost much the same, and drafting at all may have a price."""

@@ -1,0 +1,249 @@
+"""The length controller, on simulated traffic whose best length follows from its construction."""
+
+import itertools
+import math
+import random
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from draftgate.speculation.controller import Controller
+from draftgate.speculation.step import Step
+
+CANDIDATES = (0, 1, 2, 4, 8)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    accept: float
+    """The chance for each draft token, given those before it."""
+    token_cost: float
+    """What a draft token adds to a step, in plain steps."""
+    requests: int = 16
+    proposes: float = 1.0
+    plain_step: float = 0.02
+
+    def speed(self, length):
+        tokens = 1 + self.proposes * sum(self.accept**i for i in range(1, length + 1))
+        return tokens / (1 + self.token_cost * self.proposes * length)
+
+    @property
+    def best(self):
+        return max(CANDIDATES, key=self.speed)
+
+
+EASY = Traffic(accept=0.95, token_cost=0.05)
+MIDDLING = Traffic(accept=0.6, token_cost=0.2)
+HOPELESS = Traffic(accept=0.05, token_cost=0.3)
+
+
+class Engine:
+    """Verifies in each step the drafts chosen in the one before, and with `late` reports late."""
+
+    def __init__(self, seed=0, start=4, late=0, candidates=CANDIDATES):
+        self.controller = Controller(candidates, start)
+        self.rng, self.length, self.late, self.unreported = random.Random(seed), start, late, []
+        self.chosen, self.currents = [], []
+
+    def run(self, traffic, steps, stall=lambda index: 0.0, steady=True):
+        """Tokens per second ÷ those of length 0."""
+        self.chosen, self.currents = [], []
+        tokens = seconds = 0.0
+        for index in range(steps):
+            chosen = self.controller.choose(traffic.requests)
+            proposals = sum(self.rng.random() < traffic.proposes for _ in range(traffic.requests))
+            sizes = [1 + self._accepted(traffic) for _ in range(proposals)]
+            sizes += [1] * (traffic.requests - proposals)
+            cost = 1 + traffic.token_cost * self.length * proposals / traffic.requests
+            took = traffic.plain_step * cost * self.rng.gauss(1, 0.08)
+            drafted = {self.length: proposals} if self.length else {}
+            held = steady and chosen == self.length
+            self.unreported.append(
+                Step(self.length, drafted, Counter(sizes), took + stall(index), held)
+            )
+            if len(self.unreported) > self.late:
+                self.controller.observe(self.unreported.pop(0))
+            tokens, seconds = tokens + sum(sizes) / traffic.requests, seconds + took
+            self.length = chosen
+            self.chosen.append(chosen)
+            self.currents.append(self.controller.current)
+        return tokens / seconds * traffic.plain_step
+
+    def _accepted(self, traffic):
+        return min(self.length, int(math.log(1 - self.rng.random(), traffic.accept)))
+
+    @property
+    def usual(self):
+        return Counter(self.currents).most_common(1)[0][0]
+
+    @property
+    def switches(self):
+        return sum(a != b for a, b in itertools.pairwise(self.currents))
+
+
+def test_the_three_kinds_of_traffic_want_different_lengths():
+    assert [traffic.best for traffic in (EASY, MIDDLING, HOPELESS)] == [8, 2, 0]
+
+
+@pytest.mark.parametrize("late", [0, 1])
+@pytest.mark.parametrize("traffic", [EASY, MIDDLING, HOPELESS])
+def test_it_comes_within_3_percent_of_the_best_length_learning_included(traffic, late):
+    assert Engine(late=late).run(traffic, 2000) > 0.97 * traffic.speed(traffic.best)
+
+
+@pytest.mark.parametrize("requests", [1, 16])
+@pytest.mark.parametrize("traffic", [EASY, HOPELESS])
+def test_it_serves_a_drafter_that_proposes_only_sometimes(traffic, requests):
+    traffic = replace(traffic, proposes=0.4, requests=requests)
+    engine = Engine()
+    engine.run(traffic, 2000)
+    speeds = [traffic.speed(length) for length in engine.chosen]
+    assert sum(speeds) / len(speeds) > 0.96 * traffic.speed(traffic.best)
+
+
+def test_it_starts_by_drafting():
+    engine = Engine(start=2)
+    engine.run(HOPELESS, 4)
+    assert engine.chosen == [2] * 4
+
+
+def test_with_drafting_off_it_keeps_probing_at_a_small_cost():
+    engine = Engine()
+    engine.run(HOPELESS, 1000)
+    speed = engine.run(HOPELESS, 3000)
+    assert engine.usual == 0
+    assert any(engine.chosen[-300:])
+    assert speed > 0.985
+
+
+@pytest.mark.parametrize("requests", [1, 16])
+def test_it_follows_the_traffic_off_and_on_again_at_one_batch_size(requests):
+    easy = replace(EASY, token_cost=0.15, requests=requests)
+    hopeless = replace(HOPELESS, accept=0.01, token_cost=0.15, requests=requests)
+    engine = Engine()
+    for traffic in (easy, hopeless, easy, hopeless, easy):
+        engine.run(traffic, 200)
+        engine.run(traffic, 200)
+        assert engine.usual == traffic.best
+
+
+def test_it_remembers_a_length_for_each_batch_size():
+    few = Traffic(accept=0.7, token_cost=0.01, requests=2)
+    many = Traffic(accept=0.7, token_cost=0.9, requests=64, plain_step=0.1)
+    engine = Engine()
+    for traffic in (few, many):
+        engine.run(traffic, 1500)
+    for traffic in (few, many, few):
+        engine.run(traffic, 30)
+        assert engine.usual == traffic.best
+
+
+def test_it_notices_that_a_length_has_become_dearer():
+    engine = Engine()
+    engine.run(Traffic(accept=0.7, token_cost=0.02), 1500)
+    dear = Traffic(accept=0.7, token_cost=0.5)
+    engine.run(dear, 500)
+    assert engine.run(dear, 500) > 0.95 * dear.speed(dear.best)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_it_does_not_flap_between_lengths_that_are_equally_good(seed):
+    tied = Traffic(accept=0.6, token_cost=0.29)
+    assert tied.speed(1) == pytest.approx(tied.speed(2), rel=0.002)
+    engine = Engine(seed)
+    engine.run(tied, 500)
+    engine.run(tied, 3000)
+    assert engine.switches <= 4
+
+
+@pytest.mark.parametrize("slow_steps", [{0}, {0, 1, 2}, {3, 4}, set(range(6, 600, 37))])
+def test_compile_time_and_stalls_do_not_mislead_it(slow_steps):
+    speed = Engine().run(EASY, 600, stall=lambda index: 5.0 * (index in slow_steps))
+    assert speed > 0.94 * EASY.speed(8)
+
+
+def test_a_machine_that_slows_down_does_not_change_the_length():
+    engine = Engine()
+    engine.run(EASY, 1000)
+    engine.run(replace(EASY, plain_step=0.06), 500)
+    assert set(engine.currents) == {8}
+
+
+def test_without_a_clean_timing_it_keeps_its_starting_length():
+    engine = Engine()
+    engine.run(HOPELESS, 200, steady=False)
+    assert set(engine.chosen) == {4}
+    assert engine.controller.seconds == 0
+
+
+@pytest.mark.parametrize("traffic", [EASY, MIDDLING, HOPELESS])
+def test_its_gain_matches_the_simulated_one(traffic):
+    engine = Engine()
+    speed = engine.run(traffic, 1000)
+    gain = engine.controller.plain_seconds / engine.controller.seconds
+    assert gain == pytest.approx(speed, rel=0.1)
+
+
+def test_prefill_counts_on_both_sides_of_the_gain():
+    engine = Engine()
+    engine.run(EASY, 500)
+    controller = engine.controller
+    saved, seconds = controller.plain_seconds - controller.seconds, controller.seconds
+    controller.observe(Step(8, {}, {}, seconds, steady=False))
+    assert controller.plain_seconds / controller.seconds == pytest.approx(1 + saved / seconds / 2)
+
+
+def test_there_is_no_gain_without_length_0_to_compare_with():
+    engine = Engine(candidates=(2, 4, 8))
+    engine.run(EASY, 300)
+    assert (engine.usual, engine.controller.seconds) == (8, 0)
+
+
+def test_only_a_drafter_that_was_never_of_use_is_said_to_stay_off():
+    useless, useful = Engine(), Engine()
+    useless.run(HOPELESS, 50)
+    assert not useless.controller.stays_off
+    useless.run(HOPELESS, 400)
+    useful.run(EASY, 400)
+    useful.run(HOPELESS, 400)
+    assert useless.controller.stays_off
+    assert not useful.controller.stays_off
+
+
+@pytest.mark.parametrize(("candidates", "start"), [((3,), 3), ((0, 2), 1), ((), 0)])
+def test_it_needs_a_choice_that_includes_its_start(candidates, start):
+    with pytest.raises(ValueError, match="two or more lengths"):
+        Controller(candidates, start)
+
+
+@given(
+    candidates=st.sets(st.integers(0, 40), min_size=2, max_size=6),
+    spells=st.lists(
+        st.tuples(
+            st.integers(1, 1024),
+            st.floats(0, 1),
+            st.floats(0, 1),
+            st.floats(1e-7, 1e5) | st.sampled_from([0.0, -1.0, math.inf, math.nan]),
+            st.booleans(),
+            st.integers(1, 15),
+        ),
+        max_size=15,
+    ),
+)
+def test_whatever_it_sees_it_chooses_a_candidate(candidates, spells):
+    length = max(candidates)
+    controller = Controller(candidates, length)
+    for requests, proposing, accepting, seconds, steady, steps in spells:
+        for _ in range(steps):
+            chosen = controller.choose(requests)
+            assert {chosen, controller.current} <= candidates
+            proposals = round(proposing * requests)
+            emitted = Counter({1: requests - proposals})
+            emitted[1 + round(accepting * length)] += proposals
+            controller.observe(Step(length, {length: proposals}, emitted, seconds, steady))
+            length = chosen
+    assert 0 <= controller.seconds < math.inf
+    assert 0 <= controller.plain_seconds < math.inf
