@@ -77,7 +77,7 @@ class Server(Section):
     """Folder for the engines' logs; by default `draftgate` in the user's state folder."""
     log_interval: Seconds = 10
     """Seconds between the log lines of a busy model."""
-    metrics_window: Seconds = 30
+    metrics_window: Seconds = 60
     """Seconds that the gauges look back."""
 
     @model_validator(mode="after")

@@ -1,0 +1,45 @@
+"""`draftgate serve`."""
+
+import logging
+import os
+
+import uvloop
+from setproctitle import setproctitle
+
+from draftgate import installed
+from draftgate.cli import arguments
+from draftgate.cli.welcome import welcome
+from draftgate.config.keys import Keys, load_keys
+from draftgate.config.schema import Config
+from draftgate.gateway.server import serve
+from draftgate.supervisor.fleet import Fleet
+from draftgate.supervisor.starter import Policy
+
+
+def run(argv: list[str], policy: Policy | None = None) -> int:
+    parser = arguments.parser("serve", "Serve models behind an OpenAI-compatible API.")
+    parser.add_argument(
+        "--skip-check", action="store_true", help="Start even if the pairing check finds errors."
+    )
+    args, loaded = arguments.parse(parser, argv)
+    keys = load_keys(loaded.api_keys, os.environ)
+    if loaded.api_keys:
+        # Anyone on the host can read a process's arguments.
+        setproctitle("draftgate serve")
+    # A model may bring a vLLM of its own, and then its engine does this check.
+    if not policy and not any("PYTHONPATH" in model.env for model in loaded.config.models.values()):
+        installed.require_vllm()
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("draftgate").setLevel(logging.INFO)
+    uvloop.run(_serve(loaded.config, keys, policy or Policy(), args.skip_check))
+    return 0
+
+
+async def _serve(config: Config, keys: Keys, policy: Policy, skip_check: bool) -> None:
+    fleet = Fleet(config, policy, skip_check=skip_check)
+
+    def greet(url: str) -> None:
+        model = next(name for name, model in fleet.models.items() if model.state != "failed")
+        print(welcome(url, model, config.server, needs_key=bool(keys.api)), flush=True)
+
+    await serve(fleet, keys, greet)

@@ -1,0 +1,46 @@
+"""An engine process: `python -m draftgate.engine LAUNCH.json`."""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+
+import uvloop
+from pydantic import ValidationError
+
+from draftgate import installed
+from draftgate.config.launch import Launch, StartFailure
+from draftgate.engine import cpu
+from draftgate.errors import ConfigError, DraftgateError
+
+
+def main(launch: Launch) -> int:
+    try:
+        installed.require_vllm()
+        options = launch.options
+        if installed.is_cpu_build():
+            options = cpu.apply_defaults(options, os.environ, launch.cpu_share)
+        # Only now: torch reads its thread settings when it is imported.
+        from draftgate.engine.server import serve
+
+        uvloop.run(serve(launch, options))
+    except Exception as error:
+        traceback.print_exc()
+        failure = StartFailure(cause=_cause(error), bad_config=isinstance(error, ConfigError))
+        Path(launch.failure_file).write_text(failure.model_dump_json())
+        return 1
+    return 0
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, DraftgateError):
+        return str(error)
+    if isinstance(error, ValidationError):
+        # Its own text repeats the whole input, which may hold a hub token.
+        problems = (f"{'.'.join(map(str, e['loc']))} {e['msg']}".strip() for e in error.errors())
+        return f"vLLM refused its {error.title}: {'; '.join(problems)}"
+    return f"{type(error).__name__}: {error}"
+
+
+if __name__ == "__main__":
+    sys.exit(main(Launch.model_validate_json(Path(sys.argv[1]).read_bytes())))

@@ -1,0 +1,65 @@
+"""The routes that the supervisor calls. The gateway never relays them."""
+
+import dataclasses
+from typing import Any
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse, Response
+
+from draftgate import installed
+from draftgate.config.launch import (
+    LENGTH_ROUTE,
+    STATS_ROUTE,
+    EngineStats,
+    LengthChange,
+    LengthState,
+)
+from draftgate.engine import support
+from draftgate.engine.lengths import Lengths
+from draftgate.engine.stats import Tally
+from draftgate.polling import Polled
+
+# EngineCore answers only between steps.
+_PATIENCE = 0.2
+
+
+async def control_routes(engine: Any, tally: Tally, lengths: Lengths) -> APIRouter:
+    router = APIRouter()
+    scheduler = Polled(lengths.read)
+    await scheduler.refresh(60)
+
+    @router.get(STATS_ROUTE)
+    async def stats() -> EngineStats:
+        if not engine.errored:
+            await scheduler.refresh(_PATIENCE)
+        length, steps = scheduler.value or (LengthState(), None)
+        counters = tally.counters()
+        if steps is None:
+            allowed = counters.decode_steps * length.current
+            counters = dataclasses.replace(counters, allowed_draft_tokens=allowed)
+        else:
+            counters = dataclasses.replace(
+                counters,
+                decode_steps=steps.decode_steps,
+                decode_tokens=steps.decode_tokens,
+                allowed_draft_tokens=steps.allowed_draft_tokens,
+            )
+        return EngineStats(
+            vllm_version=installed.vllm_version(),
+            counters=counters,
+            progress=tally.progress,
+            unfinished_requests=engine.output_processor.get_num_unfinished_requests(),
+            dead=engine.errored,
+            length=length.model_copy(update={"notes": (*support.warnings(), *length.notes)}),
+        )
+
+    @router.put(LENGTH_ROUTE)
+    async def set_length(change: LengthChange) -> Response:
+        try:
+            await lengths.set(change.length)
+        except ValueError as error:
+            return JSONResponse({"error": {"message": str(error)}}, 409)
+        await scheduler.refresh(60)
+        return Response(status_code=204)
+
+    return router

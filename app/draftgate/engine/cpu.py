@@ -1,0 +1,55 @@
+"""Settings that make vLLM's CPU build quick. The user's own always win."""
+
+import math
+import os
+from collections.abc import MutableMapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+_KV_CACHE_BYTES = 4 * 2**30
+_PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+
+
+def apply_defaults(
+    options: dict[str, Any], environ: MutableMapping[str, str], engines: int
+) -> dict[str, Any]:
+    """The options with defaults added. Sets `environ`, so call it before torch is imported."""
+    defaults: dict[str, Any] = {}
+    parallel = any(str(options.get(size, 1)) != "1" for size in _PARALLEL_SIZES)
+    if not parallel and options.get("distributed_executor_backend", "uni") == "uni":
+        # A separate worker process spins while it waits, which halves a small host's speed.
+        defaults["distributed_executor_backend"] = "uni"
+        environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        if environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
+            environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // engines)))
+    if not options.keys() & {"compilation_config", "optimization_level"}:
+        # Compiling adds minutes to every start.
+        defaults["enforce_eager"] = True
+    if "gpu_memory_utilization" not in options and not environ.get("VLLM_CPU_KVCACHE_SPACE"):
+        # Otherwise vLLM asks for nine tenths of the host's memory.
+        free = psutil.virtual_memory().available
+        defaults["kv_cache_memory_bytes"] = min(_KV_CACHE_BYTES, free // (4 * engines))
+    if "quantization" not in options and _emulates_bfloat16():
+        defaults["dtype"] = "float32"
+    return defaults | options
+
+
+def _cores() -> int:
+    """Physical cores that this process may use, within its container's quota."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):
+        return cores
+
+
+def _emulates_bfloat16() -> bool:
+    try:
+        return "bf16" not in Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return False

@@ -1,0 +1,61 @@
+"""What must happen in each of an engine's processes before vLLM is imported."""
+
+import importlib.util
+import os
+import platform
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from draftgate import installed
+from draftgate.engine import interpreter, sampling
+
+_TORCH_ADD_ONS = ("torchvision", "torchaudio", "torchcodec")
+
+
+def install() -> None:
+    _hide_mismatched_add_ons()
+    if interpreter_requested() and installed.is_cpu_build():
+        interpreter.enable()
+    sys.meta_path.insert(0, _AfterImport(sampling.MODULE, sampling.cure))
+
+
+def interpreter_requested() -> bool:
+    return os.environ.get("DRAFTGATE_TRITON_INTERPRETER", "").lower() in ("1", "true", "yes")
+
+
+def _hide_mismatched_add_ons() -> None:
+    """CUDA builds of these fail to import beside a CPU torch, and take vLLM down with them."""
+    if platform.machine() != "x86_64" or "+cpu" not in installed.version("torch"):
+        return
+    for name in _TORCH_ADD_ONS:
+        if "+cpu" not in installed.version(name):
+            sys.modules[name] = None  # type: ignore[assignment]
+
+
+class _AfterImport:
+    """A finder that calls `then` on one module as soon as it has been executed."""
+
+    def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
+        self._name, self._then = name, then
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        sys.meta_path.remove(self)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            sys.meta_path.insert(0, self)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_then(module: ModuleType) -> None:
+                execute(module)
+                self._then(module)
+
+            spec.loader.exec_module = execute_then  # type: ignore[method-assign]
+        return spec

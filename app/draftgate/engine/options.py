@@ -1,0 +1,80 @@
+"""A model's `engine:` options, checked by vLLM's own parser."""
+
+import argparse
+import dataclasses
+import json
+from typing import Any, NoReturn
+
+from vllm.config import SpeculativeConfig
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+from draftgate.config.schema import Drafter, Server
+from draftgate.config.vllm_options import REFUSED, refusal
+from draftgate.engine.compat import cli_args
+from draftgate.errors import ConfigError, nearest
+
+_OUR_FLAGS = ("drafter", "skip_check", "per_request_length", *Server.model_fields)
+
+
+def parse_options(model: str, options: dict[str, Any]) -> argparse.Namespace:
+    parser = cli_args.make_arg_parser(FlexibleArgumentParser())
+    parser.error = _refuse
+    words = [word for key, value in options.items() for word in _words(parser, key, value)]
+    args: argparse.Namespace = parser.parse_args(words)
+    args.model = args.model_tag = model
+    try:
+        cli_args.validate_parsed_serve_args(args)
+    except (TypeError, ValueError) as error:
+        _refuse(str(error).removeprefix("Error: "))
+    return args
+
+
+def check_speculative_keys(config: dict[str, Any]) -> None:
+    known = [field.name for field in dataclasses.fields(SpeculativeConfig)]
+    for key in config:
+        if key not in known:
+            meant = nearest(key, [*known, *Drafter.model_fields])
+            _refuse(f"unknown key '{key}'." + (f" Did you mean '{meant}'?" if meant else ""))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise ConfigError(message)
+
+
+def _words(parser: argparse.ArgumentParser, key: str, value: Any) -> list[str]:
+    actions = parser._option_string_actions
+    flag = _find_flag(key, [flag for flag in actions if flag.startswith("--")])
+    action = actions[flag]
+    if action.dest in REFUSED:
+        # A refused option may hide behind an abbreviation. One that passes changes nothing.
+        if reason := refusal(action.dest, value):
+            _refuse(reason)
+        return []
+    if action.nargs == 0 and str(value).lower() in ("true", "false"):
+        if str(value).lower() == "true":
+            return [flag]
+        return [negated] if (negated := f"--no-{flag[2:]}") in actions else []
+    if value is True:
+        return [flag]
+    if not isinstance(value, list):
+        return [f"{flag}={_text(value)}"]
+    if isinstance(action, argparse._AppendAction):
+        return [f"{flag}={_text(item)}" for item in value]
+    if action.nargs in ("+", "*"):
+        return [flag, *map(_text, value)] if value else []
+    joined = ",".join(map(str, value)) if action.dest == "device_ids" else json.dumps(value)
+    return [f"{flag}={joined}"]
+
+
+def _find_flag(key: str, flags: list[str]) -> str:
+    flag = f"--{key.replace('_', '-')}"
+    # argparse, and so `vllm serve`, takes any unique abbreviation.
+    matches = [flag] if flag in flags else [known for known in flags if known.startswith(flag)]
+    if len(matches) == 1:
+        return matches[0]
+    meant = nearest(key, [*(known[2:].replace("-", "_") for known in flags), *_OUR_FLAGS])
+    _refuse(f"vLLM has no option '{key}'." + (f" Did you mean '{meant}'?" if meant else ""))
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, dict | list) else str(value)

@@ -1,0 +1,80 @@
+"""AsyncLLMEngine behind vLLM's own OpenAI app, on a Unix socket."""
+
+from argparse import Namespace
+from typing import Any
+
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.engine.async_llm_engine import AsyncLLMEngine
+from vllm.logger import configure_logging_from_args
+from vllm.usage.usage_lib import UsageContext
+
+from draftgate.config.launch import Launch
+from draftgate.engine import compat, support
+from draftgate.engine.control import control_routes
+from draftgate.engine.lengths import Lengths
+from draftgate.engine.options import check_speculative_keys, parse_options
+from draftgate.engine.stats import Tally
+from draftgate.errors import ConfigError, DraftgateError
+
+
+async def serve(launch: Launch, options: dict[str, Any]) -> None:
+    compat.cli_env_setup()
+    # One Namespace serves engine and app: vLLM writes the reasoning parser into it.
+    args = _arguments(launch, options)
+    configure_logging_from_args(args)
+    support.require_method(launch.speculation.method if launch.speculation else "")
+    _, sock = compat.setup_server(args, reuse_port=False)
+
+    lengths, tally = Lengths(launch), Tally()
+    lengths.prepare(args)
+    engine = _start_engine(args, tally)
+    try:
+        await engine.reset_mm_cache()
+        await lengths.attach(engine)
+        tasks = await engine.get_supported_tasks()
+        if "generate" not in tasks:
+            raise DraftgateError(
+                f"{launch.model} does not generate text, and draftgate serves nothing else. "
+                "Use `vllm serve` for it"
+            )
+        app = compat.build_app(args, tasks, engine.model_config)
+        app.include_router(await control_routes(engine, tally, lengths))
+        await compat.init_app_state(engine, app.state, args, tasks)
+        closing = await compat.serve_http(app, sock=sock, **compat.uvicorn_options(args))
+    finally:
+        engine.shutdown()
+    await closing
+
+
+def _arguments(launch: Launch, options: dict[str, Any]) -> Namespace:
+    speculation = launch.speculation
+    per_request = "per_request_spec_decode_metrics"
+    if speculation:
+        options = {per_request: "summary", **options}
+    else:
+        # vLLM refuses it without a drafter, and the same options must serve after a fallback.
+        options = {key: value for key, value in options.items() if key != per_request}
+    place = f"{launch.place}.engine"
+    try:
+        args = parse_options(launch.model, options)
+        place = f"{launch.place}.drafters.{launch.drafter}"
+        check_speculative_keys(speculation.vllm_config if speculation else {})
+    except ConfigError as error:
+        raise ConfigError(f"{place}: {error}") from None
+    args.served_model_name = list(launch.served_names)
+    args.uds = launch.socket
+    args.speculative_config = dict(speculation.vllm_config) if speculation else None
+    return args
+
+
+def _start_engine(args: Namespace, tally: Tally) -> Any:
+    engine_args = AsyncEngineArgs.from_cli_args(args)
+    context = UsageContext.OPENAI_API_SERVER
+    return AsyncLLMEngine.from_vllm_config(
+        vllm_config=engine_args.create_engine_config(usage_context=context),
+        usage_context=context,
+        stat_loggers=[tally.logger],
+        enable_log_requests=engine_args.enable_log_requests,
+        aggregate_engine_logging=engine_args.aggregate_engine_logging,
+        disable_log_stats=engine_args.disable_log_stats,
+    )

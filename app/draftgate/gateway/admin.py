@@ -1,0 +1,72 @@
+"""The admin routes."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+from pydantic import ValidationError
+
+from draftgate.gateway import views
+from draftgate.gateway.body import read_json
+from draftgate.gateway.errors import ApiError, describe
+from draftgate.gateway.figures import model_view
+from draftgate.gateway.public import SCRAPE_PATIENCE
+from draftgate.gateway.routing import find_model
+from draftgate.supervisor import changes
+from draftgate.supervisor.fleet import Fleet
+
+_STATUS = {"unknown_drafter": 400, "bad_pairing": 422, "busy": 409, "length_not_offered": 409}
+_BODY = {"application/json": {"schema": views.DrafterChange.model_json_schema()}}
+
+
+def admin_routes(fleet: Fleet) -> APIRouter:
+    router = APIRouter(prefix="/admin")
+
+    @router.get("/models")
+    async def list_models() -> views.ModelsView:
+        await fleet.refresh(SCRAPE_PATIENCE)
+        return views.ModelsView(models=[model_view(fleet, m) for m in fleet.models.values()])
+
+    @router.put(
+        "/models/{name:path}/drafter",
+        openapi_extra={"requestBody": {"required": True, "content": _BODY}},
+    )
+    async def change_drafter(
+        name: str, request: Request, response: Response, wait: bool = False
+    ) -> views.ModelView:
+        supervisor = find_model(fleet, name)
+        change = await _read_change(request, fleet)
+        try:
+            swap = await asyncio.shield(
+                changes.change(
+                    supervisor,
+                    change.drafter,
+                    change.num_speculative_tokens,
+                    skip_check=fleet.skip_check,
+                )
+            )
+        except changes.Refused as refused:
+            headers = {"Retry-After": "5"} if refused.code == "busy" else None
+            status = _STATUS[refused.code]
+            raise ApiError(status, refused.code, refused.message, headers=headers) from None
+        if swap and not wait:
+            response.status_code = 202
+        elif swap:
+            await swap.done.wait()
+            if swap.error:
+                message = f"The swap to '{swap.choice.drafter}' failed: {swap.error}"
+                raise ApiError(502, "swap_failed", message)
+        return model_view(fleet, supervisor)
+
+    return router
+
+
+async def _read_change(request: Request, fleet: Fleet) -> views.DrafterChange:
+    body, _ = await read_json(request.scope, request.receive, fleet.config.server)
+    usage = 'Send {"drafter": NAME}, {"num_speculative_tokens": N or "auto"}, or both.'
+    try:
+        change = views.DrafterChange.model_validate_json(body)
+    except ValidationError as error:
+        raise ApiError(400, "invalid_request", f"{describe(error.errors())}. {usage}") from None
+    if change.drafter is None and change.num_speculative_tokens is None:
+        raise ApiError(400, "invalid_request", f"Nothing to change. {usage}")
+    return change

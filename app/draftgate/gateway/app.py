@@ -1,0 +1,70 @@
+"""The FastAPI application."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.routing import Route
+
+from draftgate import __version__
+from draftgate.config.keys import Keys
+from draftgate.gateway import public, relay
+from draftgate.gateway.access import Access
+from draftgate.gateway.admin import admin_routes
+from draftgate.gateway.errors import ApiError, describe
+from draftgate.gateway.guard import Guard
+from draftgate.supervisor.fleet import Fleet
+
+
+def create_app(fleet: Fleet, keys: Keys) -> FastAPI:
+    settings = fleet.config.server
+    app = FastAPI(
+        title="draftgate",
+        version=__version__,
+        root_path=settings.root_path.rstrip("/"),
+        docs_url=None,
+        redoc_url=None,
+    )
+    requests = relay.RequestCounts()
+    for path in relay.ROUTES:
+        endpoint = relay.Relay(path, fleet, requests, keyed=bool(keys.api or keys.admin))
+        app.router.routes.append(Route(path, endpoint, methods=["POST"]))
+    app.include_router(public.probe_routes(fleet))
+    app.include_router(public.model_routes(fleet))
+    app.include_router(public.monitoring_routes(fleet, requests))
+    app.include_router(admin_routes(fleet))
+    for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _answer_error)
+
+    # Innermost first. A browser's preflight carries no key, so CORS answers it before the guard.
+    origins = tuple(origin.rstrip("/").lower() for origin in settings.allowed_origins)
+    app.add_middleware(Guard, keys=keys, allowed_origins=origins)
+    if origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=settings.allowed_methods,
+            allow_headers=settings.allowed_headers,
+            allow_credentials=settings.allow_credentials,
+            expose_headers=["X-Request-Id", "X-Draftgate-Drafter", "Retry-After"],
+        )
+    app.add_middleware(Access, settings=settings)
+    return app
+
+
+async def _answer_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error.response()
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} is not served at this path."
+        if error.status_code == 404:
+            message += f" The inference routes take POST: {', '.join(relay.ROUTES)}."
+        answer = ApiError(error.status_code, "unknown_route", message, headers=error.headers)
+    elif isinstance(error, RequestValidationError):
+        answer = ApiError(400, "invalid_request", describe(error.errors()))
+    elif isinstance(error, ClientDisconnect):
+        answer = ApiError(relay.CLIENT_LEFT, "client_left", "The client left.")
+    else:
+        answer = ApiError(500, "internal_error", "The gateway failed. Its log has the details.")
+    return answer.response()

@@ -1,0 +1,80 @@
+"""A model's present state and figures, as the admin routes and the gauges give them."""
+
+import time
+from typing import Literal
+
+from draftgate.config.schema import NONE
+from draftgate.gateway import views
+from draftgate.supervisor.fleet import Fleet
+from draftgate.supervisor.model import Supervisor, Swap
+
+
+def figures(supervisor: Supervisor) -> views.Figures:
+    now = time.monotonic()
+    recent = supervisor.ledger.recent(now)
+    return views.Figures(
+        output_tokens_per_second=supervisor.ledger.tokens_per_second(now),
+        acceptance_rate=recent.acceptance_rate,
+        mean_accepted_length=recent.mean_accepted_length,
+        tokens_per_step=recent.tokens_per_step,
+        proposal_length=recent.proposal_length,
+        proposal_gain_ratio=supervisor.length.gain_ratio if recent.decode_steps else None,
+        position_acceptance_rate=list(recent.position_acceptance_rates),
+    )
+
+
+def model_view(fleet: Fleet, supervisor: Supervisor) -> views.ModelView:
+    choice, length, engine = supervisor.choice, supervisor.length, supervisor.engine
+    doubts = [str(f) for f in choice.plan.findings if f.level != "note"] if choice else []
+    to_wall_clock = time.time() - time.monotonic()
+    return views.ModelView(
+        name=supervisor.name,
+        model=supervisor.model.model,
+        aliases=list(supervisor.model.aliases),
+        state="draining" if fleet.draining and supervisor.state == "ready" else supervisor.state,
+        drafter=choice.drafter if choice else supervisor.selected,
+        method=choice.method if choice else NONE,
+        selected_drafter=supervisor.selected,
+        fallback=supervisor.fallen_back,
+        drafters=[_declared(supervisor, name) for name in supervisor.model.drafters],
+        num_speculative_tokens=length.setting,
+        current_length=length.current,
+        candidate_lengths=list(length.candidates),
+        requests_in_flight=supervisor.gate.in_flight,
+        restarts=supervisor.restarts,
+        vllm_version=engine.stats.value.vllm_version if engine and engine.stats.value else None,
+        warnings=[*supervisor.warnings, *doubts],
+        last_error=str(supervisor.last_error) if supervisor.last_error else None,
+        last_swap=_swap_view(supervisor.last_swap) if supervisor.last_swap else None,
+        figures=figures(supervisor),
+        history=[
+            views.Moment(
+                time=span.end + to_wall_clock,
+                output_tokens_per_second=span.tokens_per_second,
+                acceptance_rate=span.counts.acceptance_rate,
+                mean_accepted_length=span.counts.mean_accepted_length,
+                proposal_length=span.counts.proposal_length,
+            )
+            for span in fleet.reporters[supervisor.name].history
+        ],
+    )
+
+
+def _declared(supervisor: Supervisor, name: str) -> views.DeclaredDrafter:
+    written, plan = supervisor.model.drafters[name], supervisor.plans.get(name)
+    if plan and plan.speculation:
+        checkpoint = plan.speculation.vllm_config.get("model")
+        return views.DeclaredDrafter(name=name, method=plan.speculation.method, model=checkpoint)
+    return views.DeclaredDrafter(name=name, method=written.method, model=written.model)
+
+
+def _swap_view(swap: Swap) -> views.SwapView:
+    ended: Literal["done", "failed"] = "failed" if swap.error else "done"
+    return views.SwapView(
+        previous=swap.previous,
+        requested=swap.choice.drafter,
+        outcome=ended if swap.done.is_set() else "running",
+        error=swap.error,
+        started=swap.started,
+        finished=swap.finished,
+    )

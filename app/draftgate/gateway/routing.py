@@ -1,0 +1,54 @@
+"""Which model a request is for, and whether it may go there."""
+
+import json
+from typing import Any
+
+from draftgate.config.fields import MAX_LENGTH
+from draftgate.gateway.body import Peek
+from draftgate.gateway.errors import ApiError
+from draftgate.supervisor.fleet import Fleet
+from draftgate.supervisor.model import Supervisor
+
+_LENGTH = "num_speculative_tokens"
+
+
+def find_model(fleet: Fleet, name: Any) -> Supervisor:
+    if isinstance(name, str) and name in fleet.by_served_name:
+        return fleet.by_served_name[name]
+    if name in (None, "") and len(fleet.models) == 1:
+        return next(iter(fleet.models.values()))
+    offer = f"The models on offer: {', '.join(fleet.by_served_name)}."
+    if isinstance(name, str) and name:
+        message = f"The model '{name[:200]}' does not exist. {offer}"
+        raise ApiError(404, "model_not_found", message, param="model")
+    raise ApiError(400, "model_required", f"Give a model's name in `model`. {offer}", param="model")
+
+
+def with_model(body: bytes, name: str) -> bytes:
+    """Add `model` as the last member, which wins over an empty one before it."""
+    members = body.rstrip().removesuffix(b"}").rstrip()
+    comma = b"" if members.endswith(b"{") else b","
+    return b'%s%s"model":%s}' % (members, comma, json.dumps(name).encode())
+
+
+def check_limits(peek: Peek, max_n: int, per_request_length: bool) -> None:
+    if _number(peek.n) > max_n:
+        message = f"`n` is above this server's max_n ({max_n}). Ask for fewer."
+        raise ApiError(400, "n_too_large", message, param="n")
+    if not isinstance(peek.vllm_xargs, dict) or _LENGTH not in peek.vllm_xargs:
+        return
+    length, param = peek.vllm_xargs[_LENGTH], f"vllm_xargs.{_LENGTH}"
+    if not per_request_length:
+        message = f"This model does not take `{param}`. Set `per_request_length: true` for it."
+        raise ApiError(400, "per_request_length_off", message, param=param)
+    if type(length) is not int or not 0 <= length <= MAX_LENGTH:
+        message = f"`{param}` must be a whole number from 0 to {MAX_LENGTH}."
+        raise ApiError(400, "invalid_length", message, param=param)
+
+
+def _number(value: Any) -> float:
+    """vLLM takes "200" and 200.0 for 200."""
+    try:
+        return value if isinstance(value, int) else float(value)
+    except (TypeError, ValueError):
+        return 0

@@ -1,0 +1,94 @@
+"""The `draftgate_*` series."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from draftgate.gateway.figures import figures
+from draftgate.gateway.relay import RequestCounts
+from draftgate.supervisor.fleet import Fleet
+
+_LABELS = ("model_name", "drafter", "method")
+# Named after the fields of `Counters` and `Figures`.
+_COUNTERS = {
+    "output_tokens": "Tokens generated.",
+    "drafts": "Proposals verified.",
+    "draft_tokens": "Draft tokens verified.",
+    "accepted_tokens": "Draft tokens accepted.",
+    "position_draft_tokens": "Draft tokens verified, by position in the proposal.",
+    "position_accepted_tokens": "Draft tokens accepted, by position in the proposal.",
+    "decode_steps": "Decode steps, summed over requests.",
+    "decode_tokens": "Tokens that decode steps gave.",
+    "allowed_draft_tokens": "Proposal lengths allowed, summed over decode steps.",
+}
+_GAUGES = {
+    "acceptance_rate": "Accepted tokens per draft token, over the recent window.",
+    "mean_accepted_length": "One plus accepted tokens per proposal, over the recent window.",
+    "output_tokens_per_second": "Tokens generated per second; 0 when idle.",
+    "position_acceptance_rate": "Share of the proposals that long accepted at a position.",
+    "tokens_per_step": "Tokens per decode step, steps with no draft included.",
+    "proposal_length": "Mean proposal length allowed, over the recent window.",
+    "proposal_gain_ratio": "Measured speed relative to length 0 under the same load.",
+}
+
+
+class Series(Collector):
+    def __init__(self, fleet: Fleet, requests: RequestCounts) -> None:
+        self._models, self._requests = fleet.models, requests
+
+    def collect(self) -> Iterator[Metric]:
+        totals = [
+            ((name, labels.drafter, labels.method), counts)
+            for name, supervisor in self._models.items()
+            for labels, counts in supervisor.ledger.totals.items()
+        ]
+        recent = [
+            ((name, labels.drafter, labels.method), figures(supervisor))
+            for name, supervisor in self._models.items()
+            if (labels := supervisor.ledger.current)
+        ]
+        for field, text in _COUNTERS.items():
+            yield _family(CounterMetricFamily, field, text, dict(totals))
+        for field, text in _GAUGES.items():
+            yield _family(GaugeMetricFamily, field, text, dict(recent))
+        yield from self._service()
+
+    def _service(self) -> Iterator[Metric]:
+        def gauge(name: str, text: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"draftgate_{name}", text, labels=["model_name"])
+
+        up = gauge("engine_up", "Whether the model has a working engine.")
+        fallback = gauge("drafter_fallback", "Whether failures made the model drop its drafter.")
+        in_flight = gauge("requests_in_flight", "Requests being answered or held.")
+        restarts = CounterMetricFamily(
+            "draftgate_engine_restarts", "Engine restarts.", labels=["model_name", "reason"]
+        )
+        for name, supervisor in self._models.items():
+            up.add_metric([name], bool(supervisor.engine and not supervisor.engine.fault.done()))
+            fallback.add_metric([name], supervisor.fallen_back)
+            in_flight.add_metric([name], supervisor.gate.in_flight)
+            for reason, count in supervisor.restarts.items():
+                restarts.add_metric([name, reason], count)
+        requests = CounterMetricFamily(
+            "draftgate_requests", "Requests ended.", labels=["model_name", "route", "status"]
+        )
+        for (name, route, status), count in self._requests.items():
+            requests.add_metric([name, route, str(status)], count)
+        yield from (up, fallback, in_flight, restarts, requests)
+
+
+def _family(
+    kind: type[CounterMetricFamily | GaugeMetricFamily],
+    field: str,
+    text: str,
+    sources: dict[tuple[str, str, str], object],
+) -> Metric:
+    by_position = field.startswith("position_")
+    family = kind(f"draftgate_{field}", text, labels=[*_LABELS, *["position"] * by_position])
+    for labels, source in sources.items():
+        values = getattr(source, field)
+        for position, value in enumerate(values if by_position else [values]):
+            if value is not None:
+                family.add_metric([*labels, *[str(position)] * by_position], value)
+    return family

@@ -1,0 +1,61 @@
+"""A few concurrent prompts that warm an engine and show whether its drafter predicts anything."""
+
+import asyncio
+from typing import Any
+
+import aiohttp
+
+from draftgate.errors import DraftgateError
+from draftgate.speculation.counters import Counters
+
+PROMPTS = (
+    "Write a Python function that returns the sum of a list of numbers.",
+    "What is 12 times 14? Work it out step by step.",
+    "Explain in plain words why the sky is blue.",
+    "Repeat this three times: the tide comes in, the tide goes out, the tide comes in.",
+)
+_TOKENS = 24
+_FEWEST_DRAFTS = 8
+_POOR_RATE = 0.05
+# A long block can have a low rate and still pay.
+_POOR_LENGTH = 1.25
+
+
+async def run(session: aiohttp.ClientSession) -> None:
+    # The last one samples, since sampling has kernels of its own to warm.
+    temperatures = [0.0] * (len(PROMPTS) - 1) + [0.5]
+    asked = (_ask(session, *pair) for pair in zip(PROMPTS, temperatures, strict=True))
+    for outcome in await asyncio.gather(*asked, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise DraftgateError(f"the first request failed: {outcome}") from outcome
+
+
+async def _ask(session: aiohttp.ClientSession, prompt: str, temperature: float) -> None:
+    sampling = {"max_tokens": _TOKENS, "temperature": temperature, "seed": 0}
+    # Drafters are trained on chat, but a base model has no chat template.
+    attempts: dict[str, dict[str, Any]] = {
+        "/v1/chat/completions": {"messages": [{"role": "user", "content": prompt}]},
+        "/v1/completions": {"prompt": prompt},
+    }
+    for route, body in attempts.items():
+        async with session.post(route, json=body | sampling) as response:
+            answer = await response.text()
+            if response.status < 400:
+                return
+    # A 4xx is a working engine that dislikes this prompt: its context may be too short.
+    if response.status >= 500:
+        raise DraftgateError(f"status {response.status}, {answer[:300]}")
+
+
+def warning(drafter: str, counts: Counters) -> str | None:
+    """For a learned drafter: what to tell the operator if it accepted next to nothing."""
+    rate, length = counts.acceptance_rate or 0, counts.mean_accepted_length or 1
+    if counts.drafts < _FEWEST_DRAFTS or rate >= _POOR_RATE or length >= _POOR_LENGTH:
+        return None
+    return (
+        f"DRAFTER ACCEPTS NEXT TO NOTHING: the target took {counts.accepted_tokens} of "
+        f"{counts.draft_tokens} draft tokens from '{drafter}' on the canary prompts, so it will "
+        "slow the model down. Likely causes: it was trained for another target or revision; it "
+        "taps the wrong layers; its weights are missing or were quantised; the attention backend "
+        "mishandles it in a batch. Run `draftgate check`, or select the drafter `none`"
+    )

@@ -1,0 +1,85 @@
+"""A whole `draftgate serve` as a child process, for the commands that measure one."""
+
+import os
+import re
+import secrets
+import sys
+import time
+from pathlib import Path
+from typing import Self
+
+import httpx
+
+from draftgate import installed
+from draftgate.config.dump import to_yaml
+from draftgate.config.keys import KEY_VARIABLES
+from draftgate.config.schema import Config, Server
+from draftgate.errors import DraftgateError
+from draftgate.supervisor.group import ProcessGroup
+
+_LISTENING = re.compile(r"Listening on (http://\S+)")
+_LAST_WORDS = re.compile(r"^draftgate: (.*)", re.MULTILINE | re.DOTALL)
+
+
+class GatewayProcess:
+    """Serves `config` on a free loopback port, with an admin key and no API key."""
+
+    def __init__(self, config: Config, log_path: Path, *, skip_check: bool = False) -> None:
+        server = Server(port=0, access_log="off", shutdown_timeout=0, log_dir=config.server.log_dir)
+        self._config = config.model_copy(update={"server": server})
+        self._log, self._skip_check = log_path, skip_check
+        self.admin_key = secrets.token_urlsafe()
+        self.url = ""
+
+    def __enter__(self) -> Self:
+        installed.require_vllm()
+        self._group = ProcessGroup()
+        try:
+            self._start()
+            self._wait_until_ready()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._group.stop(grace=20)
+
+    def _start(self) -> None:
+        file = self._group.folder / "config.yaml"
+        file.write_text(to_yaml(self._config), encoding="utf-8")
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if name not in KEY_VARIABLES and not name.startswith("DRAFTGATE_SERVER_")
+        }
+        command = [sys.executable, "-P", "-m", "draftgate", "serve", "--config", str(file)]
+        self._log.parent.mkdir(parents=True, exist_ok=True)
+        self._log.write_bytes(b"")
+        self._group.start(
+            command + ["--skip-check"] * self._skip_check,
+            env | {"DRAFTGATE_ADMIN_KEY": self.admin_key},
+            self._log,
+        )
+
+    def _wait_until_ready(self) -> None:
+        """The child's `start_timeout` bounds this."""
+        with httpx.Client(trust_env=False) as client:
+            while (status := self._group.exit_status) is None:
+                time.sleep(0.2)
+                if listening := _LISTENING.search(self._read_log()):
+                    self.url = listening[1]
+                    try:
+                        if client.get(f"{self.url}/ready").is_success:
+                            return
+                    except httpx.TransportError:
+                        continue
+        last_words = _LAST_WORDS.search(self._read_log())
+        error = DraftgateError(
+            last_words[1].strip() if last_words else f"the server ended. Its log: {self._log}"
+        )
+        error.exit_status = 2 if status == 2 else 1
+        raise error
+
+    def _read_log(self) -> str:
+        return self._log.read_text(encoding="utf-8", errors="replace")

@@ -1,0 +1,74 @@
+"""An engine's log file: where it goes, and what it says about progress and failure."""
+
+import os
+import re
+import tempfile
+import time
+from pathlib import Path
+
+from draftgate.errors import ConfigError
+
+_KEPT_SECONDS = 14 * 24 * 3600
+_PREFIX = "engine-"
+_DECORATION = re.compile(
+    r"\x1b\[[0-9;]*[A-Za-z]|\(\w+ pid=\d+\) |(DEBUG|INFO|WARNING|ERROR) [\d-]+ [\d:]+ \[[^]]*\] "
+)
+_EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)(?:: .*)?)")
+# These only say that another process failed.
+_ECHOES = re.compile(r"initialization failed|EngineDeadError|See (root cause|stack trace)")
+
+
+def log_folder(configured: str | None) -> Path:
+    """Create the folder, and clear it of old engine logs."""
+    state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
+    try:
+        folder = Path(configured or state / "draftgate").expanduser()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, RuntimeError) as error:
+        if configured:
+            raise ConfigError(f"server.log_dir: {error}. Name a writable folder") from error
+        return Path(tempfile.mkdtemp(prefix="draftgate-logs-"))
+    for old in folder.glob(f"{_PREFIX}*.log"):
+        try:
+            if old.stat().st_mtime < time.time() - _KEPT_SECONDS:
+                old.unlink()
+        except OSError:
+            continue
+    return folder
+
+
+def new_log(folder: Path, model: str) -> Path:
+    stem = re.sub(r"[^\w.-]+", "_", model, flags=re.ASCII)[-60:]
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    prefix = f"{_PREFIX}{stem}-{time.strftime('%Y%m%d-%H%M%S')}-"
+    descriptor, path = tempfile.mkstemp(".log", prefix, folder)
+    os.close(descriptor)
+    return Path(path)
+
+
+def last_line(log: Path) -> str:
+    lines = _tail(log, 2**13)
+    return lines[-1][:110] if lines else ""
+
+
+def root_cause(log: Path) -> str | None:
+    """The last exception in the log that is not just the echo of another."""
+    for line in reversed(_tail(log, 2**18)):
+        if (match := _EXCEPTION.fullmatch(line)) and not is_echo(line):
+            return match[1][:600]
+    return None
+
+
+def is_echo(message: str) -> bool:
+    return bool(_ECHOES.search(message))
+
+
+def _tail(log: Path, size: int) -> list[str]:
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - size))
+            text = file.read().decode(errors="replace")
+    except OSError:
+        return []
+    return [line.strip() for line in _DECORATION.sub("", text).splitlines() if line.strip()]

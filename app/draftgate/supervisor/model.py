@@ -1,0 +1,234 @@
+"""One model's life. `run` is the only writer of its state."""
+
+import asyncio
+import dataclasses
+import logging
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from draftgate.config.launch import LengthState
+from draftgate.config.schema import NONE, Model
+from draftgate.drafters.plan import Plan
+from draftgate.supervisor.gate import Gate, Reason
+from draftgate.supervisor.ledger import Labels, Ledger
+from draftgate.supervisor.process import EngineProcess, Fault
+from draftgate.supervisor.starter import Choice, Started, Starter, StartError
+
+log = logging.getLogger(__name__)
+
+State = Literal["starting", "ready", "draining", "swapping", "restarting", "failed", "stopped"]
+
+
+@dataclass
+class Swap:
+    previous: str
+    choice: Choice
+    started: float = field(default_factory=time.time)
+    finished: float | None = None
+    error: str | None = None
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def finish(self, error: str | None) -> None:
+        if not self.done.is_set():
+            self.finished, self.error = time.time(), error
+            self.done.set()
+
+
+class Supervisor:
+    def __init__(self, name: str, model: Model, starter: Starter, window: float) -> None:
+        self.name, self.model = name, model
+        self.state: State = "starting"
+        self.gate = Gate(name, model.max_queued_requests, model.hold_timeout)
+        self.gate.refuse("model_loading", "is still loading. Try again shortly", 5)
+        self.ledger = Ledger(window)
+        self.plans: dict[str, Plan] = {}
+        self.selected = model.drafter
+        """The operator's choice, which `choice` departs from after a fallback."""
+        self.choice: Choice | None = None
+        self.restarts = {"crash": 0, "stall": 0, "swap": 0}
+        self.last_error: StartError | None = None
+        self.last_swap: Swap | None = None
+        self.cards: dict[str, dict[str, Any]] = {}
+        self._starter = starter
+        self._started: Started | None = None
+        self._swap_asked = asyncio.Event()
+        self._failures = 0
+        self._ready_since = 0.0
+
+    @property
+    def engine(self) -> EngineProcess | None:
+        return self._started.engine if self._started else None
+
+    @property
+    def fallen_back(self) -> bool:
+        return self.choice is not None and self.choice.drafter != self.selected
+
+    @property
+    def length(self) -> LengthState:
+        stats = self.engine.stats.value if self.engine else None
+        return stats.length if stats else LengthState()
+
+    @property
+    def warnings(self) -> list[str]:
+        """What is wrong with the engine that runs now."""
+        warnings = [*(self._started.warnings if self._started else ()), *self.length.notes]
+        if self.fallen_back:
+            warnings.append(
+                f"serving without a drafter: the engine kept failing with '{self.selected}'. "
+                "See last_error and the engine log, then select the drafter again"
+            )
+        return warnings
+
+    def request_swap(self, choice: Choice) -> Swap:
+        assert self.choice
+        self.last_swap = Swap(self.choice.drafter, choice)
+        self._swap_asked.set()
+        return self.last_swap
+
+    def remember_length(self, length: int | Literal["auto"]) -> None:
+        """So that a restart keeps a length that was set live."""
+        assert self.choice
+        self.choice = with_length(self.choice, length)
+
+    async def run(self) -> None:
+        self.choice = Choice(self.selected, self.plans[self.selected])
+        try:
+            # No second try here: an operator is waiting for the cause.
+            if error := await self._start(self.choice):
+                self._give_up(error)
+            while True:
+                await self._next_event()
+                if self._swap_asked.is_set():
+                    await self._swap()
+                elif self.engine:
+                    await self._recover(self.engine, self.engine.fault.result())
+        finally:
+            self.state = "stopped"
+            if self.last_swap:
+                self.last_swap.finish("the server is shutting down")
+
+    async def _next_event(self) -> None:
+        asked = asyncio.create_task(self._swap_asked.wait())
+        events: list[asyncio.Future[Any]] = [asked, *([self.engine.fault] if self.engine else [])]
+        try:
+            await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            asked.cancel()
+
+    async def _start(self, choice: Choice) -> StartError | None:
+        began = time.monotonic()
+        try:
+            started = await self._starter.start(self.name, self.model, choice)
+        except StartError as error:
+            self.last_error = error
+            return error
+        self._started, self.choice, self.cards = started, choice, started.cards
+        self._ready_since = time.monotonic()
+        self.ledger.open(Labels(choice.drafter, choice.method), self._ready_since)
+        started.engine.begin_service(
+            self.model.stall_timeout,
+            self.gate.in_use,
+            lambda counts: self.ledger.add(counts, time.monotonic()),
+        )
+        self._open(started.engine)
+        seconds = self._ready_since - began
+        log.info("%s: ready in %.0f s, drafter %s", self.name, seconds, choice.drafter)
+        return None
+
+    def _open(self, engine: EngineProcess) -> None:
+        self.state = "ready"
+        self.gate.open(engine)
+
+    def _give_up(self, error: StartError) -> None:
+        self.state, self.last_error = "failed", error
+        self.gate.refuse("model_failed", "could not be started. The server's log says why", 60)
+
+    async def _stop(self, engine: EngineProcess) -> None:
+        self._started = None
+        # Before the signal: vLLM would end the streams as if they were complete.
+        self.gate.interrupt(Reason.ENGINE_LOST)
+        await self.gate.drained()
+        await self._starter.stop(engine, gently=not engine.fault.done())
+
+    async def _recover(self, engine: EngineProcess, fault: Fault) -> None:
+        self.state, self.last_error = "restarting", StartError(fault, engine.log)
+        self.gate.hold()
+        log.error("%s: engine %s: %s", self.name, fault.reason, self.last_error)
+        if time.monotonic() - self._ready_since >= self._starter.policy.steady_after:
+            self._failures = 0
+        self._failures += 1
+        await self._stop(engine)
+        await self._bring_back(fault.reason)
+
+    async def _bring_back(self, reason: str) -> None:
+        assert self.choice
+        policy, failed_starts = self._starter.policy, 0
+        while True:
+            if self._failures > self.model.max_restarts and self.choice.drafter != NONE:
+                log.error("%s: keeps failing with %s, trying without", self.name, self.selected)
+                self.choice = Choice(NONE, self.plans[NONE])
+                self._failures, failed_starts = 1, 0
+            if self._failures:
+                backoff = policy.first_backoff * 2 ** min(self._failures - 1, 16)
+                await asyncio.sleep(min(backoff, policy.longest_backoff))
+            self.restarts[reason] += 1
+            if not (error := await self._start(self.choice)):
+                return None
+            self._failures, failed_starts, reason = self._failures + 1, failed_starts + 1, "crash"
+            # An engine that starts and later dies is always worth another start.
+            if self.choice.drafter == NONE and failed_starts >= self.model.max_restarts:
+                return self._give_up(error)
+            log.error("%s: restart failed: %s", self.name, error)
+
+    async def _swap(self) -> None:
+        assert self.last_swap
+        swap, engine = self.last_swap, self.engine
+        self._swap_asked.clear()
+        log.info("%s: swapping drafter %s for %s", self.name, swap.previous, swap.choice.drafter)
+        self.gate.hold()
+        if engine:
+            if not await self._drain(engine):
+                self._open(engine)
+                return self._fail_swap(
+                    swap,
+                    f"requests were still running after drain_timeout "
+                    f"({self.model.drain_timeout:g} s), so nothing was changed",
+                )
+            await self._stop(engine)
+        self.state = "swapping"
+        self.restarts["swap"] += 1
+        if not (error := await self._start(swap.choice)):
+            self.selected, self._failures = swap.choice.drafter, 0
+            return swap.finish(None)
+        log.error("%s: %s did not start, going back", self.name, swap.choice.drafter)
+        if engine:
+            await self._bring_back("swap")
+        else:
+            self._give_up(error)
+        return self._fail_swap(swap, f"the engine did not start with it: {error}")
+
+    async def _drain(self, engine: EngineProcess) -> bool:
+        self.state = "draining"
+        drained = asyncio.create_task(self.gate.drained())
+        events: list[asyncio.Future[Any]] = [drained, engine.fault]
+        try:
+            done, _ = await asyncio.wait(
+                events, timeout=self.model.drain_timeout, return_when=asyncio.FIRST_COMPLETED
+            )
+        finally:
+            drained.cancel()
+        if done and not engine.fault.done():
+            await engine.stats.refresh(2)  # Its last counts.
+        return bool(done)
+
+    def _fail_swap(self, swap: Swap, why: str) -> None:
+        log.error("%s: swap to %s failed: %s", self.name, swap.choice.drafter, why)
+        swap.finish(why)
+
+
+def with_length(choice: Choice, length: int | Literal["auto"]) -> Choice:
+    if not (speculation := choice.plan.speculation):
+        return choice
+    changed = speculation.model_copy(update={"length": length})
+    return Choice(choice.drafter, dataclasses.replace(choice.plan, speculation=changed))

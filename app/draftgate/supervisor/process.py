@@ -1,0 +1,173 @@
+"""One engine process, from launch to its end."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import aiohttp
+
+from draftgate.config.keys import KEY_VARIABLES
+from draftgate.config.launch import LENGTH_ROUTE, STATS_ROUTE, EngineStats, Launch, StartFailure
+from draftgate.errors import DraftgateError
+from draftgate.polling import Polled
+from draftgate.speculation.counters import Counters
+from draftgate.supervisor import logs
+from draftgate.supervisor.group import ProcessGroup
+from draftgate.supervisor.watchdog import Watchdog
+
+_SITE = Path(__file__).parents[1] / "engine" / "site"
+_TICK = 0.1
+
+
+@dataclass(frozen=True)
+class Fault:
+    reason: Literal["crash", "stall"]
+    cause: str
+    bad_config: bool = False
+
+
+class EngineProcess:
+    def __init__(self, drafter: str, log: Path) -> None:
+        self.drafter, self.log = drafter, log
+        self.fault: asyncio.Future[Fault] = asyncio.get_running_loop().create_future()
+        """Done once the engine can serve no more."""
+        self.stats = Polled(self._read_stats)
+        self.metrics = Polled(self._read_metrics)
+        self._group = ProcessGroup()
+        self._socket = self._group.folder / "engine.sock"
+        self._failure_file = self._group.folder / "failure.json"
+        self.session = aiohttp.ClientSession(
+            "http://engine",
+            connector=aiohttp.UnixConnector(str(self._socket), limit=0),
+            timeout=aiohttp.ClientTimeout(),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
+        )
+        self._tasks: list[asyncio.Task[None]] = []
+        self._counted = Counters()
+        self._on_counts: Callable[[Counters], None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
+
+    def launch(self, command: Sequence[str], env: Mapping[str, str], **fields: Any) -> None:
+        """`fields` are those of `Launch` that do not depend on this process."""
+        launch = Launch(socket=str(self._socket), failure_file=str(self._failure_file), **fields)
+        # In a file, since arguments are public and the options may hold a hub token.
+        launch_file = self._group.folder / "launch.json"
+        launch_file.write_text(launch.model_dump_json())
+        self._group.start([*command, str(launch_file)], self._environment(launch, env), self.log)
+        self._tasks.append(asyncio.create_task(self._watch_exit()))
+
+    async def listening(self) -> None:
+        while not (self._socket.exists() and await self.stats.refresh(5)):
+            await asyncio.sleep(_TICK)
+
+    def begin_service(
+        self,
+        stall_timeout: float,
+        in_use: Callable[[], bool],
+        on_counts: Callable[[Counters], None],
+    ) -> None:
+        """From here on the engine is watched for stalls, and what it generates is counted."""
+        self._on_counts = on_counts
+        self._tasks.append(asyncio.create_task(self._watch_progress(stall_timeout, in_use)))
+
+    async def is_lost(self) -> bool:
+        """After a failed request: is it the engine that failed?"""
+        if not self.fault.done() and not await self.stats.refresh(2):
+            await asyncio.wait([self.fault], timeout=1)
+        return self.fault.done()
+
+    async def set_length(self, length: int | str) -> None:
+        try:
+            async with (
+                asyncio.timeout(60),
+                self.session.put(LENGTH_ROUTE, json={"length": length}) as response,
+            ):
+                if not response.ok:
+                    raise DraftgateError((await response.json())["error"]["message"])
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise DraftgateError("the engine did not answer. Try again") from error
+        await self.stats.refresh(5)
+
+    async def stop(self, grace: float) -> None:
+        """Safe to call twice, and goes on if the caller is cancelled."""
+        self._stopping = self._stopping or asyncio.create_task(self._stop(grace))
+        await asyncio.shield(self._stopping)
+
+    def kill(self) -> None:
+        self._group.kill()
+
+    async def _stop(self, grace: float) -> None:
+        for task in (*self._tasks, self.stats, self.metrics):
+            task.cancel()
+        await self.session.close()
+        await asyncio.to_thread(self._group.stop, grace)
+
+    def _environment(self, launch: Launch, own: Mapping[str, str]) -> dict[str, str]:
+        env = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
+        if "ray" not in map(str, launch.options.values()):
+            # vLLM's own sockets then go with the folder. Other Ray nodes would not have it.
+            env["VLLM_RPC_BASE_PATH"] = str(self._group.folder)
+        env |= {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
+        env |= own
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_SITE), env.get("PYTHONPATH")]))
+        return env
+
+    async def _read_stats(self) -> EngineStats:
+        async with self.session.get(STATS_ROUTE, raise_for_status=True) as response:
+            stats = EngineStats.model_validate_json(await response.read())
+        if self._on_counts:
+            self._on_counts(stats.counters - self._counted)
+        self._counted = stats.counters
+        if stats.dead:
+            self._fail(Fault("crash", logs.root_cause(self.log) or "vLLM's EngineCore died"))
+        return stats
+
+    async def _read_metrics(self) -> str:
+        async with self.session.get("/metrics", raise_for_status=True) as response:
+            return await response.text()
+
+    async def _watch_exit(self) -> None:
+        while (status := self._group.exit_status) is None:
+            await asyncio.sleep(_TICK)
+        self._fail(self._exit_fault(status))
+
+    async def _watch_progress(self, timeout: float, in_use: Callable[[], bool]) -> None:
+        watchdog = Watchdog(timeout, self._group.cpu_seconds)
+        interval = min(1, timeout / 4)
+        while not self.fault.done():
+            await asyncio.sleep(interval)
+            answered = await self.stats.refresh(max(interval, 0.5))
+            stats = self.stats.value
+            assert stats
+            # The engine's own count leaves out a finished answer that a client is slow to read.
+            holds_requests = stats.unfinished_requests > 0 if answered else in_use()
+            if watchdog.stalled(time.monotonic(), stats.progress, holds_requests):
+                self._fail(Fault("stall", f"no progress within stall_timeout ({timeout:g} s)"))
+
+    def _exit_fault(self, status: int) -> Fault:
+        with contextlib.suppress(OSError, ValueError):
+            failure = StartFailure.model_validate_json(self._failure_file.read_bytes())
+            deeper = logs.root_cause(self.log) if logs.is_echo(failure.cause) else None
+            return Fault("crash", deeper or failure.cause, failure.bad_config)
+        if status < 0:
+            hint = " (if nobody sent it, the host ran out of memory)" * (status == -signal.SIGKILL)
+            return Fault("crash", f"the engine got signal {-status}, {_name(-status)}{hint}")
+        return Fault(
+            "crash", logs.root_cause(self.log) or f"the engine exited with status {status}"
+        )
+
+    def _fail(self, fault: Fault) -> None:
+        if not self.fault.done():
+            self.fault.set_result(fault)
+
+
+def _name(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), "unnamed")

@@ -1,0 +1,166 @@
+"""Bringing one engine up: launch, load, canary."""
+
+import asyncio
+import contextlib
+import logging
+import sys
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from draftgate import installed
+from draftgate.config.schema import Model
+from draftgate.drafters.plan import Plan
+from draftgate.errors import DraftgateError
+from draftgate.supervisor import canary, logs
+from draftgate.supervisor.process import EngineProcess, Fault
+
+log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How engines are run. Only tests and benchmarks change it."""
+
+    command: tuple[str, ...] = (sys.executable, "-P", "-m", "draftgate.engine")
+    first_backoff: float = 1
+    longest_backoff: float = 60
+    steady_after: float = 300
+    """Seconds of service after which earlier failures are forgotten."""
+    stop_grace: float = 8
+
+
+@dataclass(frozen=True)
+class Choice:
+    drafter: str
+    plan: Plan
+
+    @property
+    def method(self) -> str:
+        return self.plan.speculation.method if self.plan.speculation else "none"
+
+
+@dataclass(frozen=True)
+class Started:
+    engine: EngineProcess
+    warnings: tuple[str, ...]
+    cards: dict[str, dict[str, Any]]
+    """vLLM's entries of `/v1/models`, by name."""
+
+
+class StartError(DraftgateError):
+    def __init__(self, fault: Fault, engine_log: Path | None) -> None:
+        super().__init__(fault.cause + (f"\n  Engine log: {engine_log}" if engine_log else ""))
+        self.exit_status = 2 if fault.bad_config else 1
+
+
+@dataclass
+class Starter:
+    """Shared by all models, so that those on one GPU start in turn."""
+
+    policy: Policy
+    log_folder: Path
+    devices: dict[str, tuple[int, ...] | None]
+    """By model. Empty on a CPU."""
+    engines: int
+    _turns: dict[int, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
+    _live: set[EngineProcess] = field(default_factory=set)
+
+    async def start(self, name: str, model: Model, choice: Choice) -> Started:
+        async with contextlib.AsyncExitStack() as turns:
+            for device in sorted(self.devices.get(name) or ()):
+                await turns.enter_async_context(self._turns[device])
+            engine = None
+            try:
+                engine = EngineProcess(choice.drafter, logs.new_log(self.log_folder, name))
+                self._live.add(engine)
+                self._launch(engine, name, model, choice)
+                return await _watch_start(engine, name, model.start_timeout, choice)
+            except (OSError, StartError) as error:
+                if engine:
+                    await self.stop(engine, gently=False)
+                if isinstance(error, StartError):
+                    raise
+                raise StartError(Fault("crash", f"cannot launch it: {error}"), None) from error
+
+    async def stop(self, engine: EngineProcess, *, gently: bool) -> None:
+        # Even a broken engine gets a moment, in which vLLM frees its shared memory.
+        await engine.stop(self.policy.stop_grace / (1 if gently else 4))
+        self._live.discard(engine)
+
+    async def stop_all(self) -> None:
+        await asyncio.gather(*(self.stop(engine, gently=True) for engine in self._live))
+
+    def kill_all(self) -> None:
+        for engine in self._live:
+            engine.kill()
+
+    def _launch(self, engine: EngineProcess, name: str, model: Model, choice: Choice) -> None:
+        options = dict(choice.plan.engine)
+        if devices := self.devices.get(name):
+            options["device_ids"] = list(devices)
+        engine.launch(
+            self.policy.command,
+            choice.plan.env,
+            place=f"models.{name}",
+            model=model.model,
+            served_names=(name, *model.aliases),
+            options=options,
+            drafter=choice.drafter,
+            speculation=choice.plan.speculation,
+            per_request_length=model.per_request_length,
+            cpu_share=self.engines,
+        )
+        log.info("%s: loading with drafter %s. Engine log: %s", name, choice.drafter, engine.log)
+
+
+async def _watch_start(engine: EngineProcess, name: str, timeout: float, choice: Choice) -> Started:
+    began = time.monotonic()
+    warming = asyncio.create_task(_warm(engine, name, choice))
+    pending: list[asyncio.Future[Any]] = [warming, engine.fault]
+    try:
+        while not any(future.done() for future in pending):
+            elapsed = time.monotonic() - began
+            if elapsed >= timeout:
+                cause = f"not ready within start_timeout ({timeout:g} s). Raise it if that is short"
+                raise StartError(Fault("stall", cause), engine.log)
+            if elapsed >= _PROGRESS_SECONDS:
+                doing = logs.last_line(engine.log) or "importing vLLM"
+                log.info("%s: loading, %.0f s: %s", name, elapsed, doing)
+            # Less often as a long load goes on.
+            pause = min(max(_PROGRESS_SECONDS, min(30, elapsed / 5)), timeout - elapsed)
+            await asyncio.wait(pending, timeout=pause, return_when=asyncio.FIRST_COMPLETED)
+        error = warming.exception() if warming.done() else None
+        if engine.fault.done() or (error and await engine.is_lost()):
+            raise StartError(engine.fault.result(), engine.log)
+        if error:
+            raise StartError(Fault("crash", str(error) or repr(error)), engine.log) from error
+        return warming.result()
+    finally:
+        warming.cancel()
+
+
+async def _warm(engine: EngineProcess, name: str, choice: Choice) -> Started:
+    await engine.listening()
+    log.info("%s: loaded, running the canary prompts", name)
+    await canary.run(engine.session)
+    if not await engine.stats.refresh(60) or not (stats := engine.stats.value):
+        raise DraftgateError("the engine stopped answering after its first requests")
+    learned = choice.plan.speculation and choice.plan.speculation.learned
+    warnings = (
+        installed.version_warning(stats.vllm_version),
+        canary.warning(choice.drafter, stats.counters) if learned else None,
+    )
+    return Started(engine, tuple(filter(None, warnings)), await _cards(engine.session))
+
+
+async def _cards(session: aiohttp.ClientSession) -> dict[str, dict[str, Any]]:
+    async with session.get("/v1/models") as response:
+        listed = (await response.json())["data"] if response.ok else []
+    return {card["id"]: card for card in listed}

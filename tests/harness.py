@@ -1,0 +1,160 @@
+"""Runs the real `draftgate serve` command for a test."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+import psutil
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parents[1]
+ADMIN_KEY = "test-admin-key"
+COMMAND = (sys.executable, "-m", "draftgate", "serve")
+# The folder of another vLLM to serve with, as `make test-latest` sets it.
+OTHER_VLLM = os.environ.get("DRAFTGATE_TEST_VLLM")
+
+
+def environment(**extra):
+    """The environment of a served process: no settings of the developer's, and the chosen vLLM."""
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("DRAFTGATE_", "VLLM_API_KEY"))}
+    if OTHER_VLLM:
+        env |= {"PYTHONPATH": str(ROOT / OTHER_VLLM), "DRAFTGATE_TRITON_INTERPRETER": "1"}
+        # Two versions would keep evicting each other's cached model inspections.
+        env["VLLM_CACHE_ROOT"] = str(ROOT / OTHER_VLLM / "cache")
+    return env | extra
+
+
+def wait_for(condition, timeout=30):
+    """The condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s"
+        time.sleep(0.05)
+    return value
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Metrics:
+    def __init__(self, text):
+        self.text = text
+        self.samples = [s for f in text_string_to_metric_families(text) for s in f.samples]
+
+    def values(self, name, **labels):
+        wanted = {key: str(value) for key, value in labels.items()}.items()
+        return [s.value for s in self.samples if s.name == name and wanted <= s.labels.items()]
+
+    def get(self, name, **labels):
+        """The sum of the matching samples, or None if there are none."""
+        values = self.values(name, **labels)
+        return sum(values) if values else None
+
+
+class Gateway:
+    def __init__(self, process, log_path):
+        self.process, self.log_path = process, log_path
+        self.url = self.http = None
+
+    @property
+    def log(self):
+        return self.log_path.read_text(errors="replace")
+
+    def connect(self, verify=True):
+        self.url = self._until(lambda: re.search(r"Listening on (http\S+)", self.log), 120)[1]
+        self.http = httpx.Client(base_url=self.url, timeout=600, trust_env=False, verify=verify)
+
+    def wait_ready(self, timeout=600):
+        self._until(lambda: self.http.get("/ready").is_success, timeout)
+
+    def _until(self, condition, timeout):
+        def check():
+            assert self.process.poll() is None, f"the server ended:\n{self.log}"
+            with contextlib.suppress(httpx.TransportError):
+                return condition()
+
+        return wait_for(check, timeout)
+
+    def client(self, api_key="none"):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=api_key, max_retries=0)
+
+    def complete(self, prompt, max_tokens=32, **fields):
+        """A greedy completion's JSON."""
+        body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, **fields}
+        response = self.http.post("/v1/completions", json=body)
+        assert response.is_success, response.text
+        return response.json()
+
+    def text(self, prompt, max_tokens=32, **fields):
+        return self.complete(prompt, max_tokens, **fields)["choices"][0]["text"]
+
+    def metrics(self):
+        return Metrics(self.http.get("/metrics").raise_for_status().text)
+
+    def model(self, name=None):
+        """A model's entry in /admin/models."""
+        response = self.http.get("/admin/models", headers={"Authorization": f"Bearer {ADMIN_KEY}"})
+        return next(m for m in response.json()["models"] if name in (None, m["name"]))
+
+    def change(self, name, wait=True, **change):
+        """The response to PUT /admin/models/{name}/drafter."""
+        return self.http.put(
+            f"/admin/models/{name}/drafter",
+            params={"wait": wait},
+            json=change,
+            headers={"Authorization": f"Bearer {ADMIN_KEY}"},
+        )
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def engines(self):
+        children = psutil.Process(self.process.pid).children()
+        return [c for c in children if is_alive(c) and "draftgate-keeper" not in c.cmdline()]
+
+    def engine_core(self):
+        return next(p for p in self.descendants() if is_alive(p) and "EngineCor" in p.name())
+
+
+@contextlib.contextmanager
+def serve(config=None, *args, env=None, wait="ready", command=COMMAND, verify=True):
+    """Serve a config (a dict) and/or flags. `wait` is "ready", "listening" or None."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        words = [*command, *map(str, args), "--port", "0", "--log-dir", str(folder / "logs")]
+        if config is not None:
+            text = yaml.safe_dump(config, sort_keys=False)
+            (folder / "config.yaml").write_text(text, encoding="utf-8")
+            words += ["--config", str(folder / "config.yaml")]
+        with (folder / "gateway.log").open("wb") as log:
+            full_env = environment(**{"DRAFTGATE_ADMIN_KEY": ADMIN_KEY, **(env or {})})
+            process = subprocess.Popen(words, env=full_env, stdout=log, stderr=log, cwd=ROOT)
+        gateway = Gateway(process, folder / "gateway.log")
+        try:
+            if wait:
+                gateway.connect(verify)
+            if wait == "ready":
+                gateway.wait_ready()
+            yield gateway
+        except Exception:
+            print(gateway.log[-6000:])
+            for engine_log in sorted(folder.glob("logs/*")):
+                print(engine_log.name, engine_log.read_text(errors="replace")[-6000:], sep="\n")
+            raise
+        finally:
+            if gateway.http:
+                gateway.http.close()
+            # Its engines go with it, as the tests of supervision show.
+            process.kill()
+            process.wait()
