@@ -30,7 +30,7 @@ FAR_OFF = 0.1
 WATCH_BUDGET = 0.004
 WATCH_GAP = 8
 """At length 0 nothing shows a change of traffic, so single drafts look: their cost and spacing."""
-BASELINE_DOUBT = 0.07
+BASELINE_DOUBT = 0.05
 """Length 0 is timed until its cost is known this well, for the gain ratio."""
 IDLE_MEMORY = 20_000
 IDLE_STEPS = 200
@@ -162,21 +162,19 @@ class Controller:
             self._probe(leads, curve)
 
     def _probe(self, leads: dict[int, _Lead], curve: Curve) -> None:
-        if self._credit <= 0:
-            return
         steps = HOLD + self._lag
         length = max(leads, key=lambda k: leads[k].promise / (leads[k].loss + 0.02))
+        worthwhile = leads[length].promise * HORIZON > leads[length].loss * steps
         if 0 in leads and self._baseline_is_stale(curve):
-            length = 0
-        elif leads[length].promise * HORIZON < leads[length].loss * steps:
-            if self.current:
-                return
-            length, steps = min(leads, key=lambda k: leads[k].loss), self._lag
-            gap = max(WATCH_GAP, leads[length].loss * steps / WATCH_BUDGET)
-            if self._steps - self._drafted_at < gap and not self._acceptance.rising:
-                return
-        self._credit -= leads[length].loss * steps
-        self._length, self._remaining = length, steps
+            length, worthwhile = 0, True
+        if worthwhile and self._credit > 0:
+            self._credit -= leads[length].loss * steps
+            self._length, self._remaining = length, steps
+        elif self.current == 0:
+            length = min(leads, key=lambda k: leads[k].loss)
+            gap = max(WATCH_GAP, leads[length].loss * self._lag / WATCH_BUDGET)
+            if self._steps - self._drafted_at >= gap or self._acceptance.rising:
+                self._length, self._remaining = length, self._lag
 
     def _baseline_is_stale(self, curve: Curve) -> bool:
         present = curve.at(self._acceptance.forecasts[self.current].drafted)

@@ -46,6 +46,7 @@ class Curve:
         if near is None:
             self._mean = [0.15 * log(1 + length) for length in lengths] + [0.5, 0.0]
             self._cov = [0.0] * self._width**2
+            self._cov[0] = 0.3**2  # Drafting at all may have a price.
             self._loosen(level=25.0, shape=1.0)
         else:
             apart = log(size / near._size)
@@ -110,7 +111,7 @@ class Curve:
         if abs(moved) > NEW_LEVEL or self.samples <= OUTLIER_RUN:
             self._known_level = self._mean[-1]
             if self.samples > OUTLIER_RUN:
-                self._loosen(level=0.0, shape=min(1.0, moved**2))
+                self._loosen(level=0.0, shape=min(4.0, moved**2))
         pace = max(0.02, 1 / (self.samples + 8))
         self.noise = max(self.noise * (1 + pace * (error**2 / variance - 1)), LEAST_NOISE**2)
 
@@ -119,18 +120,19 @@ class Curve:
 
     def _give_way(self, index: int, error: float) -> None:
         """Lasting outliers: of this length if they began with it, or else of the whole machine."""
-        if self.samples < OUTLIER_RUN or (index == self._last_fit and not self._is_new(index)):
+        if self.samples >= OUTLIER_RUN and self._is_new(index):
+            self._cov[index * (self._width + 1)] += error**2
+        elif self.samples < OUTLIER_RUN or index == self._last_fit:
             self._cov[-1] += error**2
         else:
-            self._cov[index * (self._width + 1)] += error**2
-            self._loosen(level=0.0, shape=min(1.0, error**2))
+            self._loosen(level=error**2, shape=(error / SMOOTH) ** 2 / 4)
 
     def _loosen(self, level: float, shape: float) -> None:
-        """Adds doubt: near lengths cost much the same, and drafting at all may have a price."""
+        """Adds doubt: near lengths cost much the same."""
         self._cov[-1] += level
         reach = [log(1 + length) for length in self._lengths]
         for (i, one), (j, other) in product(enumerate(reach), repeat=2):
-            smooth = SMOOTH**2 * (one * other + min(one, other) + 3 * bool(i and j))
+            smooth = SMOOTH**2 * (one * other + min(one, other))
             self._cov[i * self._width + j] += shape * (smooth + ROUGH**2 * (i == j))
 
 
