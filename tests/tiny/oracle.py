@@ -6,6 +6,7 @@ alphabet, for ever. A drafter knows the alphabet but for its holes: letters it a
 
 import string
 from dataclasses import dataclass
+from itertools import zip_longest
 
 ALPHABET = string.ascii_lowercase
 CYCLE = len(ALPHABET)
@@ -96,8 +97,8 @@ class Counts:
     def __add__(self, other):
         return Counts(
             self.drafts + other.drafts,
-            tuple(map(sum, zip(self.drafted, other.drafted, strict=True))),
-            tuple(map(sum, zip(self.accepted, other.accepted, strict=True))),
+            tuple(map(sum, zip_longest(self.drafted, other.drafted, fillvalue=0))),
+            tuple(map(sum, zip_longest(self.accepted, other.accepted, fillvalue=0))),
         )
 
     @property

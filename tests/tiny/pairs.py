@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from .store import checkpoint
 
 INTERPRETER = {"DRAFTGATE_TRITON_INTERPRETER": "1"}
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # at this size, more threads only wait for each other
 
 # vLLM options under which a tiny model starts quickly and takes little memory.
 ENGINE = {
@@ -37,7 +38,7 @@ class Pair:
             "model": str(checkpoint(self.target)),
             "drafter": self.drafter(**settings),
             "engine": dict(ENGINE),
-            "env": dict(self.env),
+            "env": ONE_THREAD | self.env,
         }
 
 

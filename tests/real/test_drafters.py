@@ -1,0 +1,275 @@
+"""Each drafter through the gateway on real vLLM. Expected values come from `tests.tiny.oracle`."""
+
+import contextlib
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import pytest
+
+from tests.harness import OTHER_VLLM, Gateway, Metrics, serve, wait_for
+from tests.tiny import ENGINE, FIVE, Counts, Pair, checkpoint, expected_counts, greedy_text
+
+pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest]
+
+NAME = "tiny"
+LENGTH = 3
+TOKENS = 32
+# The first holds runs of the alphabet that break off, so suffix decoding is right only in part.
+PROMPTS = ["ab-cde-fghi-jklmno-pq-rstuv-wxyz z", "hello", "1 + 1 = ", "naïve café", "long " * 60]
+LONG = 4000  # tokens: a request that is still running when a test has finished with it
+
+SUFFIX = Pair("suffix", "target")
+STEERED = [
+    *(pytest.param((pair, True), id=method) for method, pair in FIVE.items()),
+    pytest.param((SUFFIX, True), id="suffix", marks=pytest.mark.latest_only),
+]
+FIXED = [
+    pytest.param((FIVE["eagle3"], False), id="eagle3-fixed"),
+    pytest.param((Pair("draft_model", "target", "draft_model"), False), id="draft_model-fixed"),
+]
+
+
+@dataclass
+class Served:
+    """A gateway, and what its metrics said before and after its first request."""
+
+    gateway: Gateway
+    method: str
+    fresh: Metrics
+    after_one: Metrics
+    seconds: tuple[float, float]  # since that request, at least and at most
+
+
+@pytest.fixture(scope="module", params=STEERED + FIXED)
+def served(request):
+    pair, steered = request.param
+    settings = {"num_speculative_tokens": LENGTH}
+    if steered:
+        settings["candidate_lengths"] = [0, 1, 2, 3]
+    if pair is SUFFIX:
+        settings["suffix_decoding_max_cached_requests"] = 0
+    model = pair.model(**settings)
+    model["engine"]["max_model_len"] = 4096
+    with serve({"server": {"metrics_window": 600}, "models": {NAME: model}}) as gateway:
+        began = time.monotonic()
+        fresh = gateway.metrics()
+        with streaming(gateway, PROMPTS[0], TOKENS) as stream:
+            stream.join()
+        # Long enough for the uncertainty about its start to matter little.
+        time.sleep(max(0.1, began + 3 - time.monotonic()))
+        asked = time.monotonic()
+        after_one = gateway.metrics()
+        seconds = (asked - stream.first_text_at, time.monotonic() - began)
+        yield Served(gateway, pair.method, fresh, after_one, seconds)
+
+
+class Stream(threading.Thread):
+    """Reads a greedy completion as it comes."""
+
+    def __init__(self, response):
+        super().__init__()
+        self.response, self.text, self.first_text_at, self.wanted = response, "", None, True
+
+    def run(self):
+        for line in self.response.iter_lines():
+            if not self.wanted:
+                break
+            if line.startswith("data: {"):
+                self.text += json.loads(line.removeprefix("data: "))["choices"][0]["text"]
+                self.first_text_at = self.first_text_at or time.monotonic()
+
+
+@contextlib.contextmanager
+def streaming(gateway, prompt, max_tokens):
+    body = {"prompt": prompt, "max_tokens": max_tokens, "temperature": 0, "stream": True}
+    with gateway.http.stream("POST", "/v1/completions", json=body) as response:
+        stream = Stream(response.raise_for_status())
+        stream.start()
+        try:
+            yield stream
+        finally:
+            stream.wanted = False
+            stream.join()
+
+
+def counts(metrics):
+    def by_position(name):
+        return tuple(int(metrics.get(name, position=at) or 0) for at in range(LENGTH))
+
+    return Counts(
+        int(metrics.get("draftgate_drafts_total")),
+        by_position("draftgate_position_draft_tokens_total"),
+        by_position("draftgate_position_accepted_tokens_total"),
+    )
+
+
+def output_tokens(metrics):
+    return int(metrics.get("draftgate_output_tokens_total"))
+
+
+def undrafted_tokens(metrics):
+    """Tokens from steps that verified nothing: every other step gives 1 + those it accepted."""
+    seen = counts(metrics)
+    return output_tokens(metrics) - seen.drafts - sum(seen.accepted)
+
+
+def metrics_when(gateway, condition):
+    return wait_for(lambda: condition(metrics := gateway.metrics()) and metrics, timeout=120)
+
+
+def idle_metrics(gateway):
+    """Waits for abandoned streams to leave the engine."""
+    metrics_when(gateway, lambda m: m.get("vllm:num_requests_running") == 0)
+    return gateway.metrics()
+
+
+def set_length(gateway, length):
+    assert gateway.change(NAME, num_speculative_tokens=length).status_code == 200
+
+
+def assert_batch_is_exact(served):
+    gateway = served.gateway
+    before = idle_metrics(gateway)
+    # One request, so that vLLM gets the prompts together.
+    choices = gateway.complete(PROMPTS, TOKENS)["choices"]
+    assert [choice["text"] for choice in choices] == [greedy_text(p, TOKENS) for p in PROMPTS]
+    expected = expected_counts(served.method, PROMPTS, TOKENS, LENGTH)
+    total = output_tokens(before) + len(PROMPTS) * TOKENS
+    after = metrics_when(gateway, lambda metrics: output_tokens(metrics) >= total)
+    assert counts(after) == counts(before) + expected
+
+
+@pytest.fixture
+def steered(served):
+    """An engine whose length a test may change."""
+    yield served
+    set_length(served.gateway, LENGTH)
+
+
+def test_the_declared_method_serves_on_the_intended_vllm(served):
+    model = served.gateway.model()
+    assert (model["method"], model["fallback"]) == (served.method, False)
+    assert model["vllm_version"].startswith("0.35." if OTHER_VLLM else "0.32.")
+    assert not any("next to nothing" in warning.lower() for warning in model["warnings"])
+
+
+def test_the_interpreter_comes_with_a_warning_that_it_is_slow(served):
+    interpreted = bool(OTHER_VLLM or served.method == "dspark")
+    warnings = served.gateway.model()["warnings"]
+    assert any("interpreter" in w and "slow" in w for w in warnings) == interpreted
+
+
+def test_canary_traffic_reaches_vllm_but_not_the_draftgate_series(served):
+    assert served.fresh.get("vllm:spec_decode_num_drafts_total") > 0
+    assert output_tokens(served.fresh) == 0
+    assert counts(served.fresh) == Counts(0, (0,) * LENGTH, (0,) * LENGTH)
+    assert served.fresh.get("draftgate_acceptance_rate") is None
+    assert served.fresh.get("draftgate_output_tokens_per_second") == 0
+
+
+def test_acceptance_figures_equal_the_construction(served):
+    expected = expected_counts(served.method, PROMPTS[0], TOKENS, LENGTH)
+    assert 0 < expected.acceptance_rate < 1 and len(set(expected.position_rates)) > 1
+
+    def figure(name, **labels):
+        return served.after_one.get(name, model_name=NAME, method=served.method, **labels)
+
+    assert counts(served.after_one) == expected
+    assert figure("draftgate_acceptance_rate") == pytest.approx(expected.acceptance_rate)
+    assert figure("draftgate_mean_accepted_length") == pytest.approx(expected.mean_accepted_length)
+    rates = [figure("draftgate_position_acceptance_rate", position=at) for at in range(LENGTH)]
+    assert rates == pytest.approx(expected.position_rates)
+
+
+def test_tokens_per_second_agrees_with_the_clients_clock(served):
+    at_least, at_most = served.seconds
+    sampling = 0.25  # the gateway keeps a sample of the counters this often
+    assert output_tokens(served.after_one) == TOKENS
+    speed = served.after_one.get("draftgate_output_tokens_per_second")
+    assert TOKENS / (at_most + sampling) <= speed <= TOKENS / at_least
+
+
+def test_greedy_text_is_the_targets_own_singly(served):
+    assert served.gateway.text(PROMPTS[1], TOKENS) == greedy_text(PROMPTS[1], TOKENS)
+
+
+def test_text_and_acceptance_are_exact_in_a_batch(served):
+    assert_batch_is_exact(served)
+
+
+def test_top_k_and_a_json_schema_work_beside_the_drafter(served):
+    text = served.gateway.text("hello", 8, temperature=0.8, top_k=5, top_p=0.9)
+    assert text == greedy_text("hello", 8)  # the runner-up has a probability below 1e-15
+    schema = {"type": "array", "items": {"enum": ["pqrs"]}, "minItems": 1, "maxItems": 1}
+    text = served.gateway.text("hello", structured_outputs={"json": schema})
+    assert json.loads(text) == ["pqrs"]
+
+
+@pytest.mark.parametrize("served", STEERED, indirect=True)
+def test_drafts_are_exact_from_the_first_step_after_length_zero(steered):
+    """DFlash reads the cache entries written at length 0, so it shows any that are missing."""
+    gateway, prompt = steered.gateway, PROMPTS[0]
+    start = output_tokens(idle_metrics(gateway))
+    with streaming(gateway, prompt, LONG) as stream:
+        for length in (3, 1, 2):
+            set_length(gateway, 0)
+            enough = undrafted_tokens(gateway.metrics()) + 5
+            off = metrics_when(gateway, lambda m, n=enough: undrafted_tokens(m) >= n)
+            set_length(gateway, length)
+            enough = counts(off).drafts + 5
+            on = metrics_when(gateway, lambda m, n=enough: counts(m).drafts >= n)
+
+            resumed = output_tokens(off) - start + undrafted_tokens(on) - undrafted_tokens(off)
+            so_far = prompt + greedy_text(prompt, resumed - 1)
+            drafted_span = output_tokens(on) - start - resumed
+            expected = expected_counts(steered.method, so_far, drafted_span + 1, length)
+            assert sum(expected.accepted) > 0
+            assert counts(on) == counts(off) + expected
+    assert stream.text and stream.text == greedy_text(prompt, len(stream.text))
+
+
+@pytest.mark.parametrize("served", STEERED, indirect=True)
+def test_a_batch_keeps_its_text_while_the_length_cycles_and_acceptance_recovers(steered):
+    gateway = steered.gateway
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context(streaming(gateway, p, LONG)) for p in PROMPTS[:3]]
+        for length in (0, 2, "auto", 0, 1, 0, 3):
+            set_length(gateway, length)
+            assert gateway.model()["num_speculative_tokens"] == length
+            for stream, enough in [(stream, len(stream.text) + 6) for stream in streams]:
+                wait_for(lambda s=stream, n=enough: len(s.text) >= n, timeout=120)
+    for prompt, stream in zip(PROMPTS, streams, strict=False):
+        assert stream.text == greedy_text(prompt, len(stream.text))
+    assert_batch_is_exact(steered)
+    assert not any(gateway.model()["restarts"].values())
+
+
+@pytest.mark.parametrize("target", sorted({pair.target for pair in FIVE.values()}))
+def test_each_target_alone_writes_the_expected_text(target):
+    with serve({"models": {NAME: {"model": str(checkpoint(target)), "engine": ENGINE}}}) as gateway:
+        with ThreadPoolExecutor() as pool:
+            texts = list(pool.map(lambda prompt: gateway.text(prompt, TOKENS), PROMPTS))
+        assert texts == [greedy_text(prompt, TOKENS) for prompt in PROMPTS]
+        assert gateway.metrics().get("draftgate_acceptance_rate") is None
+
+
+def test_a_drafter_that_predicts_nothing_serves_with_a_warning():
+    model = Pair("eagle3", "target", "useless").model(num_speculative_tokens=LENGTH)
+    with serve({"models": {NAME: model}}) as gateway:
+        [warning] = [w for w in gateway.model()["warnings"] if "next to nothing" in w.lower()]
+        assert "took 0 of" in warning and "another target" in warning
+        wait_for(lambda: warning in gateway.log)
+        assert gateway.text("hello", 8) == greedy_text("hello", 8)
+        assert gateway.metrics().get("draftgate_acceptance_rate") == 0
+
+
+def test_dspark_without_the_interpreter_is_refused_with_the_reason():
+    model = FIVE["dspark"].model() | {"env": {}}
+    without = {"DRAFTGATE_TRITON_INTERPRETER": ""}
+    with serve({"models": {NAME: model}}, env=without, wait=None) as gateway:
+        assert gateway.process.wait(timeout=300) == 1
+        assert "DSpark needs vLLM's Model Runner V2" in gateway.log
+        assert "DRAFTGATE_TRITON_INTERPRETER=1" in gateway.log
