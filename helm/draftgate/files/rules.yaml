@@ -74,7 +74,7 @@ groups:
       # Not quite 0, since `auto` keeps trying other lengths.
       - alert: DraftgateDrafterNotPaying
         expr: |
-          drafter:draftgate_proposal_length:ratio_rate5m{job="draftgate", drafter!="none"} < 0.25
+          drafter:draftgate_proposal_length:ratio_rate5m{job="draftgate", drafter!="none"} < 0.5
         for: 1h
         labels: {severity: info}
         annotations:

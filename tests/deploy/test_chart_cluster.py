@@ -1,0 +1,96 @@
+import pytest
+
+from .cluster import control_plane
+from .tools import CHART, EVERYTHING, MINIMAL, eventually, render
+
+pytestmark = pytest.mark.deploy
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with control_plane(tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster
+
+
+def restricted_namespace(cluster, name):
+    """A namespace that admits only pods of Kubernetes' strictest security level."""
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    cluster.call("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
+    path = f"/api/v1/namespaces/{name}"
+    eventually(lambda: cluster.api.get(f"{path}/serviceaccounts/default").is_success)
+    return path
+
+
+def test_an_upgrade_rolls_out_on_a_cluster_whose_only_gpu_is_taken(cluster):
+    room = {"cpu": "8", "memory": "64Gi", "pods": "10", "amd.com/gpu": "1"}
+    node = {
+        "metadata": {"name": "mi300x"},
+        "spec": {"taints": [{"key": "amd.com/gpu", "effect": "NoSchedule"}]},
+        "status": {"capacity": room, "allocatable": room},
+    }
+    cluster.call("POST", "/api/v1/nodes", node)
+    pods = f"{restricted_namespace(cluster, 'rollout')}/pods"
+
+    def placed(leaving=False):
+        return [
+            pod["metadata"]["name"]
+            for pod in cluster.call("GET", pods)["items"]
+            if pod["spec"].get("nodeName") and ("deletionTimestamp" in pod["metadata"]) == leaving
+        ]
+
+    def deployment():
+        return cluster.call("GET", "/apis/apps/v1/namespaces/rollout/deployments/llm-draftgate")
+
+    cluster.helm("rollout", "install", "llm", CHART, values=MINIMAL)
+    [old] = eventually(placed)
+    ready = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
+    cluster.call("PATCH", f"{pods}/{old}/status", {"status": ready})
+    eventually(lambda: deployment()["status"].get("availableReplicas"))
+
+    template = deployment()["spec"]["template"]
+    cluster.helm("rollout", "upgrade", "llm", CHART, "--set=service.port=80", values=MINIMAL)
+    assert deployment()["spec"]["template"] == template
+
+    change = "--set=models.qwen.drafter=ngram"
+    cluster.helm("rollout", "upgrade", "llm", CHART, change, values=MINIMAL)
+    assert eventually(lambda: placed(leaving=True)) == [old]
+    # What a kubelet does once the container has stopped.
+    cluster.call("DELETE", f"{pods}/{old}?gracePeriodSeconds=0")
+    assert eventually(placed) != [old]
+
+    cluster.helm("rollout", "uninstall", "llm")
+    eventually(lambda: not placed())
+
+
+def test_a_release_with_every_option_installs_upgrades_and_leaves_nothing(cluster):
+    cluster.define("monitoring.coreos.com", "v1", "ServiceMonitor")
+    cluster.define("monitoring.coreos.com", "v1", "PrometheusRule")
+    cluster.define("keda.sh", "v1alpha1", "ScaledObject")
+    namespace = restricted_namespace(cluster, "serving")
+    manifests = render(EVERYTHING)
+    tester = manifests.pop("completion")
+
+    def present():
+        found = set()
+        for name, manifest in manifests.items():
+            root = "/api" if manifest["apiVersion"] == "v1" else "/apis"
+            group = f"{root}/{manifest['apiVersion']}"
+            resources = cluster.call("GET", group)["resources"]
+            plural = next(r["name"] for r in resources if r["kind"] == manifest["kind"])
+            path = f"{group}/namespaces/serving/{plural}/{manifest['metadata']['name']}"
+            if cluster.api.get(path).is_success:
+                found.add(name)
+        return found
+
+    cluster.helm("serving", "install", "llm", CHART, values=EVERYTHING)
+    assert present() == {template.stem for template in CHART.glob("templates/*.yaml")}
+    eventually(lambda: cluster.call("GET", f"{namespace}/pods")["items"])
+    cluster.call("POST", f"{namespace}/pods?dryRun=All&fieldValidation=Strict", tester)
+
+    cluster.helm(
+        "serving", "upgrade", "llm", CHART, "--set=ingress.enabled=false", values=EVERYTHING
+    )
+    assert present() == set(manifests) - {"ingress"}
+
+    cluster.helm("serving", "uninstall", "llm")
+    eventually(lambda: not present())

@@ -1,0 +1,196 @@
+import json
+import os
+import shutil
+import signal
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+import yaml
+
+from tests import tiny
+
+from . import standin
+from .tools import Failed, background, eventually, free_port
+
+pytestmark = [
+    pytest.mark.deploy,
+    pytest.mark.timeout(2400),
+    pytest.mark.skipif(os.geteuid() != 0, reason="debootstrap and chroot need root"),
+]
+
+USER = 10001
+
+
+@dataclass
+class Container:
+    buildah: standin.Buildah
+    name: str
+
+    def __post_init__(self):
+        self.config = self.buildah.config(standin.IMAGE)
+        self.root = Path(self.buildah("mount", self.name))
+
+    def run(self, *command, options=()):
+        return self.buildah("run", *options, self.name, "--", *command)
+
+    def start(self, *arguments, options=()):
+        """As `docker run IMAGE arguments`."""
+        return self.run(*self.config["Entrypoint"], *arguments, options=options)
+
+    def healthy(self):
+        try:
+            self.run(*self.config["Healthcheck"]["Test"][1:])
+        except Failed:
+            return False
+        return True
+
+    def add(self, files):
+        for path, text in files.items():
+            file = self.root / path.lstrip("/")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text)
+
+
+@pytest.fixture(scope="module")
+def buildah(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("images")
+    buildah = standin.open_store(folder)
+    try:
+        standin.build_base(buildah)
+        standin.build_image(buildah)
+        yield buildah
+    finally:
+        buildah("rm", "--all")
+        shutil.rmtree(folder)
+
+
+@contextmanager
+def made_from(buildah, image):
+    name = buildah("from", "--pull-never", image)
+    try:
+        yield Container(buildah, name)
+    finally:
+        buildah("rm", name)
+
+
+@pytest.fixture
+def container(buildah):
+    with made_from(buildah, standin.IMAGE) as container:
+        yield container
+
+
+def test_the_image_adds_draftgate_and_changes_no_package_of_its_base(buildah, container):
+    freeze = ("python3", "-m", "pip", "list", "--format=freeze")
+    with made_from(buildah, standin.BASE) as base:
+        before = set(base.run(*freeze).split())
+    after = set(container.run(*freeze).split())
+    assert any(line.startswith("vllm") for line in before)
+    assert before <= after
+    assert any(line.startswith("draftgate==") for line in after - before)
+
+
+@pytest.mark.parametrize("user", [[], ["--user=1234:1234"]], ids=["its own", "any other"])
+def test_the_user_is_not_root_and_can_write_to_the_caches_alone(container, user):
+    script = """
+        test "$(id -u)" != 0
+        for folder in "$HOME/.config" "$HF_HOME" "$VLLM_CACHE_ROOT" "$TRITON_CACHE_DIR"
+        do mkdir "$folder"; done
+        python3 -c 'import getpass; print(getpass.getuser())'
+        find /opt/draftgate /usr/local/bin -writable
+    """
+    assert container.run("sh", "-ec", script, options=user) == "draftgate"
+
+
+def test_the_image_serves_as_its_user_and_drains_on_sigterm(container, tmp_path):
+    for name in ("target", "eagle3"):
+        shutil.copytree(tiny.checkpoint(name), container.root / "models" / name)
+    container.run("chmod", "-R", "a+rX", "/models", options=["--user=root"])
+    port = free_port()
+    model = {
+        "model": "/models/target",
+        "drafter": {"method": "eagle3", "model": "/models/eagle3"},
+        "engine": tiny.ENGINE,
+    }
+    config = {"server": {"port": port}, "models": {"tiny": model}}
+    container.add({"/etc/draftgate.yaml": yaml.safe_dump(config)})
+    assert not container.healthy()
+
+    # A chroot shares this machine's network, so the flag overrides the image's address.
+    assert "DRAFTGATE_SERVER_HOST=0.0.0.0" in container.config["Env"]
+    command = [*container.config["Entrypoint"], "--config=/etc/draftgate.yaml", "--host=127.0.0.1"]
+    buildah = container.buildah
+    with (
+        background(
+            tmp_path / "log",
+            *buildah.command,
+            "run",
+            container.name,
+            "--",
+            *command,
+            env=buildah.env,
+        ) as runner,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120) as client,
+    ):
+        eventually(lambda: client.get("/live").is_success, runner)
+        [init] = [p for p in psutil.Process(runner.pid).children(True) if p.name() == "tini"]
+        try:
+            assert not container.healthy()
+            eventually(lambda: client.get("/ready").is_success, runner, seconds=600)
+            assert container.healthy()
+            processes = init.children(recursive=True)
+            assert {process.uids().effective for process in [init, *processes]} == {USER}
+
+            request = {"prompt": "a", "max_tokens": 500, "temperature": 0, "stream": True}
+            with client.stream("POST", "/v1/completions", json=request) as stream:
+                init.send_signal(signal.SIGTERM)
+                events = [line[6:] for line in stream.iter_lines() if line.startswith("data: {")]
+            text = "".join(json.loads(event)["choices"][0]["text"] for event in events)
+            assert text == tiny.greedy_text("a", 500)
+            assert runner.wait(60) == 0
+            eventually(lambda: not any(process.is_running() for process in processes))
+        finally:
+            if init.is_running():
+                init.terminate()
+
+
+def test_a_rocm_build_with_no_gpu_names_the_flag_to_add(container):
+    if Path("/dev/kfd").exists():
+        pytest.skip("this machine has an AMD GPU")
+    metadata = "Metadata-Version: 2.1\nName: vllm\nVersion: 0.35.0+rocm101\n"
+    container.add({f"{standin.SITE}/vllm-0.35.0+rocm101.dist-info/METADATA": metadata})
+    with pytest.raises(Failed, match="add `--device /dev/kfd --device /dev/dri`"):
+        container.start("/models/any", "--host=127.0.0.1", "--port=0")
+
+
+def test_another_command_can_be_named_first(container):
+    assert "Qwen/Qwen3-8B" in container.start("recipes")
+
+
+def test_a_cache_that_is_closed_to_the_user_is_named(container):
+    (container.root / "cache/huggingface").mkdir(0o755)
+    with pytest.raises(Failed, match=f"user {USER} cannot write to /cache/huggingface"):
+        container.start("--config=/absent.yaml")
+
+
+def test_aiter_gets_a_writable_twin_and_path_only_open_folders(container):
+    """A script in draftgate's place reports what the entrypoint hands on."""
+    report = """#!/bin/sh -e
+        touch "$AITER_JIT_DIR/new.so" "$FLYDSL_RUNTIME_CACHE_DIR/kernel.lock"
+        readlink "$AITER_JIT_DIR/prebuilt.so"
+        echo "$PATH"
+    """
+    jit = f"{standin.SITE}/aiter/jit"
+    files = [
+        f"{standin.SITE}/aiter/__init__.py",
+        f"{jit}/prebuilt.so",
+        f"{jit}/flydsl_cache/kernel.lock",
+    ]
+    container.add(dict.fromkeys(files, "") | {"/usr/local/bin/draftgate": report})
+    for _ in ("a start", "a restart"):
+        prebuilt, path = container.start().split()
+        assert prebuilt == f"{jit}/prebuilt.so"
+        assert path.startswith("/usr/local/sbin:")

@@ -1,0 +1,54 @@
+"""draftgate's requirements, put through uv's resolver beside vLLM's."""
+
+import sys
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from .tools import ROOT, run
+
+pytestmark = pytest.mark.deploy
+
+OURS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
+PAIRS = [(vllm, python) for vllm in ("0.32.0", "0.35.0") for python in PYTHONS]
+
+
+def resolve(requirements, python, *options):
+    output = run(
+        sys.executable,
+        *("-m", "uv", "pip", "compile", "-", "--no-config", "--no-header", "--no-annotate"),
+        *(f"--python-version={python}", "--python-platform=x86_64-manylinux_2_35", *options),
+        input="\n".join(requirements),
+        timeout=600,
+    )
+    return dict(line.split("==") for line in output.split())
+
+
+def alone_and_beside(vllm, python):
+    alone = resolve([f"vllm=={vllm}"], python)
+    pins = [f"{name}=={version}" for name, version in alone.items()]
+    return alone, resolve([*pins, *OURS], python)
+
+
+@pytest.fixture(scope="module")
+def resolutions():
+    """All at once, since the time goes on waiting for the index."""
+    with ThreadPoolExecutor(len(PAIRS)) as pool:
+        return {pair: pool.submit(alone_and_beside, *pair) for pair in PAIRS}
+
+
+@pytest.mark.parametrize(("vllm", "python"), PAIRS)
+def test_adding_draftgate_moves_none_of_vllms_packages(resolutions, vllm, python):
+    alone, beside = resolutions[vllm, python].result()
+    assert alone.items() <= beside.items()
+
+
+@pytest.mark.parametrize("python", PYTHONS)
+def test_draftgate_installs_from_wheels_and_brings_no_vllm_or_torch(python):
+    resolved = resolve(OURS, python, "--only-binary=:all:")
+    assert {canonicalize_name(Requirement(line).name) for line in OURS} <= set(resolved)
+    assert not {"vllm", "torch"} & set(resolved)
