@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from draftgate.config import fields
 from draftgate.errors import nearest
@@ -26,6 +26,17 @@ class Section(BaseModel):
     @classmethod
     def _tidy_keys(cls, data: Any) -> Any:
         return fields.tidy_keys(data)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _is_no_switch(cls, value: Any, info: ValidationInfo) -> Any:
+        # A flag left without its value arrives as true, which pydantic would take for 1.
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation in (
+            int,
+            float,
+        ):
+            raise ValueError("a number is needed here")
+        return value
 
 
 class Server(Section):

@@ -87,16 +87,20 @@ class Fleet:
 
     async def stop(self) -> None:
         """End the requests that remain, then the engines."""
-        self.draining = True
-        for supervisor in self.models.values():
-            supervisor.gate.shut()
-            supervisor.gate.interrupt(Reason.SHUTDOWN)
+        self._end_requests()
         for supervisor in self.models.values():
             await supervisor.gate.drained()
         await self._starter.stop_all()
 
     def kill(self) -> None:
+        self._end_requests()
         self._starter.kill_all()
+
+    def _end_requests(self) -> None:
+        self.draining = True
+        for supervisor in self.models.values():
+            supervisor.gate.shut()
+            supervisor.gate.interrupt(Reason.SHUTDOWN)
 
     async def _check(self) -> None:
         if installed.is_rocm_build() and (problem := rocm.device_problem()):

@@ -1,0 +1,44 @@
+BIN := .venv/bin
+LATEST := .cache/vllm-latest
+export PYTHON ?= python3
+
+.PHONY: setup run test test-slow test-latest test-package test-deploy lint bench soak
+
+setup: .venv/installed
+
+.venv/installed: requirements.lock pyproject.toml scripts/setup.sh
+	@scripts/setup.sh
+	@touch $@
+
+run: setup
+	@exec $(BIN)/draftgate serve HuggingFaceTB/SmolLM2-135M-Instruct --drafter ngram $(ARGS)
+
+test: setup
+	$(BIN)/pytest -m "not (slow or latest_only or package or deploy)" $(ARGS)
+
+test-slow: setup
+	$(BIN)/pytest -m "slow and not latest_only" $(ARGS)
+
+test-latest: setup
+	$(BIN)/python scripts/latest_vllm.py $(LATEST)
+	DRAFTGATE_TEST_VLLM=$(CURDIR)/$(LATEST) $(BIN)/pytest -m "latest or latest_only" $(ARGS)
+
+test-package: setup
+	$(BIN)/pytest -m package $(ARGS)
+
+test-deploy: setup
+	scripts/deploy_tools.sh
+	$(BIN)/pytest -m deploy $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m benchmarks.gateway
+	$(BIN)/python -m benchmarks.serving
+
+soak: setup
+	$(BIN)/python -m benchmarks.soak

@@ -1,0 +1,68 @@
+"""draftgate against stock `vllm serve`, and its drafter against none, on a CPU."""
+
+import argparse
+import contextlib
+import functools
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarks.common import CHAT, CODE_EDIT, MODEL, drive, interleave, paired_ratio
+from benchmarks.stock import vllm_serve
+from draftgate.config.validate import validate
+from draftgate.engine import cpu
+from draftgate.supervisor.child import GatewayProcess
+
+NGRAM = {"method": "ngram", "num_speculative_tokens": 8}
+NGRAM |= {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
+# Several servers are up at once, and vLLM would otherwise take nine tenths of the memory.
+MEMORY = {"kv_cache_memory_bytes": 2**30}
+CELLS = {
+    "code edit, 1": (CODE_EDIT, 1),
+    "code edit, 16": (CODE_EDIT, 16),
+    "chat, 1": (CHAT, 1),
+    "chat, 16": (CHAT, 16),
+}
+OURS, SAME, NONE, DEFAULTS = "draftgate", "same settings", "no drafter", "default settings"
+
+
+def start(arm: str, stack: contextlib.ExitStack, log: Path) -> str:
+    if arm in (OURS, NONE):
+        model = {"model": MODEL, "engine": MEMORY, "drafter": NGRAM if arm == OURS else "none"}
+        return stack.enter_context(GatewayProcess(validate({"models": {"m": model}}), log)).url
+    env: dict[str, str] = {}
+    options = MEMORY | {"speculative_config": NGRAM}
+    if arm == SAME:
+        options = cpu.apply_defaults(options, env, engines=1)
+    return stack.enter_context(vllm_serve(MODEL, options, env, log))
+
+
+def speed(url: str, prompts: list[str], streams: int, turn: int) -> float:
+    """In a round every arm gets the same prompts."""
+    chosen = [prompts[(turn + offset) % len(prompts)] for offset in range(streams)]
+    return drive(url, chosen, streams).speed
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=4, help="At 16 streams; thrice that at 1.")
+    others = [SAME, NONE, DEFAULTS]
+    parser.add_argument("--against", nargs="+", choices=others, default=others)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as logs, contextlib.ExitStack() as stack:
+        urls = {arm: start(arm, stack, Path(logs, arm)) for arm in (OURS, *args.against)}
+        for url in urls.values():
+            drive(url, CODE_EDIT[:2], 2, max_tokens=24)
+        print("| Workload, streams | tokens/s |", *(f"÷ {arm} |" for arm in args.against))
+        print("|---|---|" + "---|" * len(args.against))
+        for cell, (prompts, streams) in CELLS.items():
+            arms = {
+                arm: functools.partial(speed, url, prompts, streams) for arm, url in urls.items()
+            }
+            speeds = interleave(arms, args.rounds * (3 if streams == 1 else 1))
+            ratios = (f"{paired_ratio(speeds[OURS], speeds[arm])} |" for arm in args.against)
+            print(f"| {cell} | {statistics.median(speeds[OURS]):.1f} |", *ratios, flush=True)
+
+
+if __name__ == "__main__":
+    main()

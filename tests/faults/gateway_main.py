@@ -1,0 +1,21 @@
+"""`draftgate serve` with stand-in engines and short pauses."""
+
+import functools
+import os
+import sys
+from pathlib import Path
+
+from draftgate import installed
+from draftgate.cli import main, serve
+from draftgate.supervisor.starter import Policy
+
+policy = Policy(
+    command=(sys.executable, str(Path(__file__).with_name("stand_in.py"))),
+    first_backoff=float(os.environ.get("FIRST_BACKOFF", 0.05)),
+    steady_after=float(os.environ.get("STEADY_AFTER", 300)),
+    stop_grace=1,
+)
+if os.environ.get("AS_ON_GPUS"):
+    installed.is_cpu_build = lambda: False
+serve.run = functools.partial(serve.run, policy=policy)
+sys.exit(main.main(["serve", *sys.argv[1:]]))

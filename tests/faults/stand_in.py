@@ -1,0 +1,160 @@
+"""An engine process that misbehaves on request, for testing the gateway's side of a fault.
+
+Its engine options say how it starts, and a request's `act` says what happens to that request.
+"""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import uvloop
+from aiohttp import web
+
+launch = json.loads(Path(sys.argv[1]).read_text())
+options, speculation = launch["options"], launch["speculation"]
+counters = dict.fromkeys(["output_tokens", "drafts", "draft_tokens", "accepted_tokens"], 0)
+state = {"progress": 0, "unfinished_requests": 0, "dead": False}
+length = {"setting": 0, "current": 0, "candidates": []}
+if speculation:
+    length.update(setting=speculation["length"], candidates=speculation["candidates"])
+
+
+def event(payload):
+    return f"data: {json.dumps(payload)}\n\n".encode()
+
+
+def chunk(text):
+    """As large as one of vLLM's."""
+    choice = {"index": 0, "text": text, "logprobs": None, "finish_reason": None, "token_ids": None}
+    head = {"id": "cmpl-" + "0" * 32, "object": "text_completion", "created": 1700000000}
+    return {**head, "model": launch["served_names"][0], "choices": [choice]}
+
+
+def note(path, word):
+    """Append to a file that the test reads, and say how many notes it has."""
+    with Path(path).open("a") as file:
+        print(word, file=file)
+    return len(Path(path).read_text().split())
+
+
+async def step(delay):
+    if delay:
+        await asyncio.sleep(delay)
+    state["progress"] += 1
+    counters["output_tokens"] += 1
+    if speculation:
+        counters["drafts"] += 1
+        counters["draft_tokens"] += 2
+        counters["accepted_tokens"] += options.get("accepts", 1)
+
+
+async def misbehave(act, seconds):
+    end = time.monotonic() + seconds
+    if act == "crash":
+        os._exit(1)
+    if act == "hang":
+        await asyncio.Event().wait()
+    while act == "compile" and time.monotonic() < end:
+        sum(range(200_000))
+        await asyncio.sleep(0)
+    while act == "prefill" and time.monotonic() < end:
+        state["progress"] += 1
+        await asyncio.sleep(0.05)
+    state["dead"] |= act == "core_dies"
+
+
+async def answer(request, body):
+    act, delay = body.get("act"), body.get("delay", 0)
+    if "tries" in body and note(body["tries"], "try") > body.get("times", 99):
+        act = None
+    await misbehave(act or options.get("always"), body.get("seconds", 0))
+    failed = state["dead"] or act == "error"
+    error = {"error": {"message": "EngineCore encountered an issue", "code": 500}}
+    if not body.get("stream"):
+        if failed:
+            return web.json_response(error, status=500)
+        for _ in range(body.get("max_tokens", 1)):
+            await step(delay)
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        seen = {"body": body, "headers": headers, "options": options}
+        return web.json_response(chunk("done") | (seen | {"env": dict(os.environ)} if act else {}))
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    token = event(chunk("x" * body.get("size", 4)))
+    for _ in range(0 if failed else body.get("max_tokens", 3)):
+        await step(delay)
+        await response.write(token)
+    if act == "crash_midway":
+        await response.write(token[:20])
+        await asyncio.sleep(0.2)
+        os._exit(1)
+    await misbehave("hang" if act == "hang_midway" else None, 0)
+    await response.write((event(error) if failed else b"") + b"data: [DONE]\n\n")
+    return response
+
+
+async def generate(request):
+    body = await request.json()
+    # As in vLLM, an answer that only waits for its reader is finished.
+    holds = "size" not in body
+    state["unfinished_requests"] += holds
+    try:
+        return await answer(request, body)
+    finally:
+        state["unfinished_requests"] -= holds
+
+
+async def stats(request):
+    version = options.get("version", "0.32.0")
+    return web.json_response(
+        {"vllm_version": version, "counters": counters, "length": length, **state}
+    )
+
+
+async def set_length(request):
+    length["setting"] = (await request.json())["length"]
+    return web.Response(status=204)
+
+
+async def metrics(request):
+    running = f'vllm:num_requests_running{{engine="0"}} {state["unfinished_requests"]}\n'
+    return web.Response(text="# TYPE vllm:num_requests_running gauge\n" + running)
+
+
+def start():
+    if options.get("ignore_term"):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if options.get("child"):
+        subprocess.Popen(["sleep", "600"])
+    if "journal" in options:
+        note(options["journal"], "begin")
+    time.sleep(options.get("load_seconds", 0))
+    while "wait_for" in options and not Path(options["wait_for"]).exists():
+        time.sleep(0.02)
+    if "journal" in options:
+        note(options["journal"], "end")
+    if "fail_if" in options and Path(options["fail_if"]).exists():
+        sys.exit("(EngineCore pid=7) ERROR 01-01 00:00:00 [core.py:1] ValueError: bad weights")
+
+
+start()
+app = web.Application(client_max_size=2**30)
+app.router.add_get("/draftgate/stats", stats)
+app.router.add_put("/draftgate/length", set_length)
+app.router.add_get("/metrics", metrics)
+app.router.add_post("/{route:.*}", generate)
+web.run_app(
+    app,
+    path=launch["socket"],
+    loop=uvloop.new_event_loop(),
+    handle_signals=False,
+    handler_cancellation=True,
+    access_log=None,
+    backlog=2048,
+    print=None,
+)

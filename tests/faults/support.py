@@ -1,0 +1,62 @@
+import contextlib
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests import harness
+
+COMMAND = (sys.executable, str(Path(__file__).with_name("gateway_main.py")))
+# A folder with no checkpoint in it: the check has nothing to read, and asks no hub.
+TARGET = str(Path(__file__).parent)
+DRAFTERS = {
+    "first": {"method": "ngram", "num_speculative_tokens": 2},
+    "second": {"method": "ngram", "candidate_lengths": [0, 1, 3]},
+}
+
+
+def model(**settings):
+    return {"model": TARGET, **settings}
+
+
+def serve(*args, models=None, server=None, env=None, wait="ready", verify=True, **settings):
+    """A gateway before stand-in engines. `settings` are those of its one model, `m`."""
+    config = {"server": server or {}, "models": models or {"m": model(**settings)}}
+    return harness.serve(config, *args, env=env, wait=wait, command=COMMAND, verify=verify)
+
+
+def ask(gateway, route="/v1/completions", headers=None, **body):
+    return gateway.http.post(route, json=body, headers=headers)
+
+
+def events(response):
+    """The data of a stream's events, each of which must be whole."""
+    assert response.text.endswith("\n\n")
+    data = [line[6:] for line in response.text.splitlines() if line.startswith("data: ")]
+    return [item if item == "[DONE]" else json.loads(item) for item in data]
+
+
+def code(response):
+    return response.status_code, response.json()["error"]["code"]
+
+
+@contextlib.contextmanager
+def in_flight(gateway, count=1, **body):
+    """Futures of requests that the gateway has taken in."""
+    before = sum(gateway.metrics().values("draftgate_requests_in_flight"))
+    pool = ThreadPoolExecutor(count)
+    futures = [pool.submit(ask, gateway, **body) for _ in range(count)]
+    harness.wait_for(
+        lambda: (
+            gateway.metrics().get("draftgate_requests_in_flight") + sum(f.done() for f in futures)
+            >= before + count
+        )
+    )
+    try:
+        yield futures
+    finally:
+        pool.shutdown(wait=False)
+
+
+def wait_state(gateway, state, name="m"):
+    return harness.wait_for(lambda: (view := gateway.model(name))["state"] == state and view)

@@ -1,0 +1,183 @@
+"""The API, the counters and sampling, on tiny checkpoints whose output is known."""
+
+import codecs
+import json
+import math
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import openai
+import pytest
+
+from tests.harness import serve, wait_for
+from tests.tiny import CHAT_PROMPT_END, ENGINE, SOFT_TABLE, checkpoint, expected_counts, greedy_text
+
+pytestmark = [pytest.mark.vllm, pytest.mark.latest]
+
+CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "hello"}], "temperature": 0}
+SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}, "word": {"type": "string", "maxLength": 4}},
+    "required": ["ok", "word"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def gateway():
+    soft = {"model": str(checkpoint("soft_target")), "engine": {**ENGINE, "max_num_seqs": 64}}
+    models = {
+        "tiny": {
+            "model": str(checkpoint("target")),
+            "aliases": ["org/alias"],
+            "drafter": {"model": str(checkpoint("draft_model")), "num_speculative_tokens": 3},
+            "engine": {**ENGINE, "enable_auto_tool_choice": True, "tool_call_parser": "hermes"},
+        },
+        "soft": {**soft, "drafter": {"method": "ngram", "num_speculative_tokens": 3}},
+        "soft-alone": soft,
+    }
+    with serve({"models": models}) as gateway:
+        yield gateway
+
+
+@pytest.fixture
+def client(gateway):
+    return gateway.client()
+
+
+def test_a_draft_model_leaves_greedy_text_unchanged_and_counts_as_vllm_does(gateway):
+    prompts = ["abc", "hello", "quiz"]
+    before = gateway.metrics()
+    with ThreadPoolExecutor() as pool:
+        texts = list(pool.map(lambda prompt: gateway.text(prompt, 30, model="tiny"), prompts))
+    after = gateway.metrics()
+    assert texts == [greedy_text(prompt, 30) for prompt in prompts]
+
+    def risen(name, **labels):
+        labels["model_name"] = "tiny"
+        return after.get(f"{name}_total", **labels) - (before.get(f"{name}_total", **labels) or 0)
+
+    known = expected_counts("draft_model", prompts, 30, 3)
+    for ours, theirs, value in [
+        ("output_tokens", "generation_tokens", 90),
+        ("drafts", "spec_decode_num_drafts", known.drafts),
+        ("draft_tokens", "spec_decode_num_draft_tokens", sum(known.drafted)),
+        ("accepted_tokens", "spec_decode_num_accepted_tokens", sum(known.accepted)),
+    ]:
+        assert risen(f"draftgate_{ours}") == risen(f"vllm:{theirs}") == value
+    for position, value in enumerate(known.accepted):
+        assert risen("draftgate_position_accepted_tokens", position=position) == value
+        assert risen("vllm:spec_decode_num_accepted_tokens_per_pos", position=position) == value
+    assert risen("draftgate_decode_steps") == known.drafts
+    assert risen("draftgate_decode_tokens") == 90 - len(prompts)
+    assert risen("draftgate_allowed_draft_tokens") == 3 * known.drafts
+
+
+def test_chat_gives_n_choices_stop_strings_logprobs_and_usage(client):
+    text = greedy_text(CHAT_PROMPT_END, 12)
+    raw = client.chat.completions.with_raw_response.create(
+        **CHAT | {"temperature": 0.01}, n=2, stop=[text[6:8]], max_tokens=12, logprobs=True
+    )
+    answer = raw.parse()
+    assert raw.headers["x-draftgate-drafter"] == "draft_model"
+    assert [(c.message.content, c.finish_reason) for c in answer.choices] == [
+        (text[:6], "stop")
+    ] * 2
+    assert answer.choices[0].logprobs.content[0].token == text[0]
+    assert answer.usage.completion_tokens >= 16
+
+
+def test_a_stream_carries_the_text_usage_and_acceptance(client):
+    options = {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 20}
+    *parts, last = client.chat.completions.create(**CHAT | {"model": "org/alias"}, **options)
+    text = "".join(part.choices[0].delta.content or "" for part in parts)
+    assert text == greedy_text(CHAT_PROMPT_END, 20)
+    assert last.usage.completion_tokens == 20
+    known = expected_counts("draft_model", CHAT_PROMPT_END, 20, 3)
+    assert last.metrics["speculative_decoding"]["num_accepted_draft_tokens"] == sum(known.accepted)
+
+
+def test_an_answer_follows_its_json_schema(client):
+    wanted = {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}
+    answer = client.chat.completions.create(**CHAT, response_format=wanted, max_tokens=100)
+    assert json.loads(answer.choices[0].message.content).keys() == {"ok", "word"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tool_is_called(client, stream):
+    tool = {"type": "function", "function": {"name": "report", "parameters": SCHEMA}}
+    named = {"type": "function", "function": {"name": "report"}}
+    answer = client.chat.completions.create(
+        **CHAT, tools=[tool], tool_choice=named, max_tokens=150, stream=stream
+    )
+    messages = [part.choices[0].delta for part in answer] if stream else [answer.choices[0].message]
+    calls = [call.function for message in messages for call in message.tool_calls or ()]
+    assert calls[0].name == "report"
+    assert json.loads("".join(call.arguments or "" for call in calls)).keys() == {"ok", "word"}
+
+
+def test_the_other_routes_are_relayed(gateway, client):
+    def post(route, **body):
+        return gateway.http.post(route, json={"model": "tiny", **body}).raise_for_status()
+
+    text = greedy_text(CHAT_PROMPT_END, 16)
+    asked = {"model": "tiny", "input": "hi", "max_output_tokens": 16, "temperature": 0}
+    assert client.responses.create(**asked).output_text == text
+    events = client.responses.create(**asked, stream=True)
+    assert "".join(e.delta for e in events if e.type == "response.output_text.delta") == text
+    message = post("/v1/messages", **CHAT, max_tokens=16).json()
+    assert message["content"][0]["text"] == text
+    assert "event: message_stop" in post("/v1/messages", **CHAT, max_tokens=4, stream=True).text
+    counted = post("/v1/messages/count_tokens", messages=CHAT["messages"]).json()
+    assert counted["input_tokens"] > len("hello")
+    tokens = post("/tokenize", prompt="héllo").json()["tokens"]
+    assert post("/detokenize", tokens=tokens).json()["prompt"] == "héllo"
+
+
+def test_models_are_listed_and_an_unknown_one_gets_404(client):
+    assert [card.id for card in client.models.list()] == ["tiny", "org/alias", "soft", "soft-alone"]
+    assert client.models.retrieve("org/alias").max_model_len == ENGINE["max_model_len"]
+    with pytest.raises(openai.NotFoundError, match="tiny, org/alias, soft, soft-alone"):
+        client.chat.completions.create(**CHAT | {"model": "other"})
+
+
+def test_vllms_own_errors_pass_through(client):
+    with pytest.raises(openai.BadRequestError, match="max"):
+        client.chat.completions.create(**CHAT, max_tokens=10**6, stream=True)
+
+
+def test_a_body_with_a_bom_and_no_content_type_is_served(gateway):
+    body = b'{"model": "tiny", "prompt": "a", "max_tokens": 3, "temperature": 0}'
+    response = gateway.http.post("/v1/completions", content=codecs.BOM_UTF8 + body)
+    assert response.json()["choices"][0]["text"] == "bcd"
+
+
+def test_a_client_that_leaves_frees_its_engine_slot(gateway, client):
+    def generated():
+        return gateway.metrics().get("vllm:generation_tokens_total", model_name="tiny")
+
+    before = generated()
+    with client.chat.completions.create(**CHAT, max_tokens=900, stream=True) as stream:
+        next(iter(stream))
+    wait_for(lambda: gateway.metrics().get("vllm:num_requests_running", model_name="tiny") == 0)
+    assert generated() - before < 900
+
+
+@pytest.mark.parametrize("model", ["soft-alone", "soft"])
+def test_sampled_tokens_follow_the_no_drafter_distribution(gateway, model):
+    temperature, prompt = 0.8, "abcabbcacabccaab"
+    answer = gateway.complete(prompt, 24, model=model, temperature=temperature, n=64, seed=1)
+    seen = Counter(pair for c in answer["choices"] for pair in pairwise(prompt[-1] + c["text"]))
+    assert {after for _, after in seen} == set("abc")
+    chi_square = 0
+    for before, row in SOFT_TABLE.items():
+        weights = {after: math.pow(p, 1 / temperature) for after, p in row.items()}
+        total = sum(seen[before, after] for after in row)
+        for after, weight in weights.items():
+            expected = total * weight / sum(weights.values())
+            chi_square += (seen[before, after] - expected) ** 2 / expected
+    # The 99.9th percentile at 6 degrees of freedom.
+    assert chi_square < 22.46
+    if model == "soft":
+        assert 0.05 < gateway.metrics().get("draftgate_acceptance_rate", model_name=model) < 0.95

@@ -1,0 +1,69 @@
+"""`vllm serve` lines and failed starts, on real vLLM."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from tests.harness import is_alive, serve, wait_for
+from tests.tiny import checkpoint, greedy_text
+
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+
+SMALL = ("--max-model-len", "1k", "--kv_cache_memory_bytes=268435456")
+
+
+def adapter(folder):
+    """A LoRA adapter that changes nothing."""
+    width = json.loads((checkpoint("target") / "config.json").read_text())["hidden_size"]
+    shapes = {"A": (8, width), "B": (width, 8)}
+    name = "base_model.model.model.layers.0.self_attn.o_proj.lora_{}.weight"
+    tensors = {name.format(part): np.zeros(shape, np.float32) for part, shape in shapes.items()}
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["o_proj"], "peft_type": "LORA"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_a_vllm_serve_line_keeps_its_meaning_and_nothing_survives_sigkill(tmp_path):
+    speculative = '{"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}'
+    line = (
+        *(checkpoint("target"), *SMALL, "-tp", 1, "--no-enable-prefix-caching"),
+        *("--served-model-name", "first", "second", "--speculative-config", speculative),
+        *("--enable-lora", "--lora-modules", f"sql={adapter(tmp_path)}", "--dtype", "bfloat16"),
+        *("--override-generation-config.max_new_tokens", 40, "--disable-log-stats"),
+    )
+    with serve(None, *line, env={"VLLM_API_KEY": "secret"}) as gateway:
+        assert gateway.http.get("/v1/models").status_code == 401
+        gateway.http.headers["Authorization"] = "Bearer secret"
+        assert gateway.http.get("/v1/models/second").json()["max_model_len"] == 1000
+        for name, answers_as in (("second", "first"), ("sql", "sql")):
+            answer = gateway.complete("a", 50, model=name)
+            assert answer["model"] == answers_as
+            assert answer["choices"][0]["text"] == greedy_text("a", 40)
+        assert gateway.model()["num_speculative_tokens"] == 2
+        assert gateway.metrics().get("draftgate_accepted_tokens_total") > 0
+        assert gateway.metrics().get("vllm:cache_config_info", enable_prefix_caching=False) == 1
+
+        processes = gateway.descendants()
+        folder = Path(gateway.engines()[0].cmdline()[-1]).parent
+        assert gateway.engine_core() in processes
+        gateway.process.kill()
+        wait_for(lambda: not any(map(is_alive, processes)) and not folder.exists())
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "cause"),
+    [
+        (("--max-modle-len", 9), 2, "no option 'max_modle_len'. Did you mean 'max_model_len'?"),
+        (("--kv-cache-memory-bytes", 2**50), 1, "ValueError: Available memory"),
+    ],
+)
+def test_a_failed_start_ends_with_its_cause_and_the_log(flags, status, cause):
+    with serve(None, checkpoint("target"), *flags, wait=None) as gateway:
+        assert gateway.process.wait(300) == status
+        said, where = gateway.log.splitlines()[-2:]
+        assert cause in said
+        assert "Traceback" in Path(where.removeprefix("  Engine log: ")).read_text()

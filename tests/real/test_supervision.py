@@ -1,0 +1,107 @@
+"""Faults and swaps on real vLLM. The tests share one server, and the last one ends it."""
+
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.harness import is_alive, serve, wait_for
+from tests.tiny import CHAT_PROMPT_END, ENGINE, checkpoint, greedy_text
+
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+
+CHAT = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def gateway():
+    drafters = {
+        "lookup": {"method": "ngram", "num_speculative_tokens": 1},
+        "small": {"model": str(checkpoint("draft_model")), "num_speculative_tokens": 1},
+        "broken": {"model": str(checkpoint("wrong_width")), "num_speculative_tokens": 2},
+    }
+    model = {"model": str(checkpoint("target")), "drafters": drafters, "engine": ENGINE}
+    config = {"models": {"m": {**model, "stall_timeout": 8, "max_restarts": 9}}}
+    with serve(config, "--skip-check", "--shutdown-timeout", 300) as gateway:
+        yield gateway
+
+
+def stream(gateway, tokens):
+    return gateway.client().chat.completions.create(**CHAT, max_tokens=tokens, stream=True)
+
+
+def text(parts):
+    return "".join(part.choices[0].delta.content or "" for part in parts)
+
+
+@pytest.mark.parametrize(
+    ("victim", "blow", "reason"),
+    [
+        ("core", signal.SIGKILL, "crash"),
+        ("core", signal.SIGSTOP, "stall"),
+        ("engine", signal.SIGKILL, "crash"),
+    ],
+)
+def test_a_fault_ends_streams_with_an_error_and_the_rest_are_answered(
+    gateway, victim, blow, reason
+):
+    before, core, [engine] = gateway.model()["restarts"], gateway.engine_core(), gateway.engines()
+    under_way = stream(gateway, 900)
+    core.send_signal(signal.SIGSTOP)  # So that both requests are still open when the blow comes.
+    with ThreadPoolExecutor() as pool:
+        unanswered = pool.submit(gateway.text, "a", 10)
+        wait_for(lambda: gateway.model()["requests_in_flight"] == 2)
+        assert gateway.metrics().get("vllm:generation_tokens_total") > 0
+        (core if victim == "core" else engine).send_signal(blow)
+        with pytest.raises(openai.APIError) as raised:
+            text(under_way)
+        assert not isinstance(raised.value, openai.APIConnectionError)
+        assert unanswered.result() == greedy_text("a", 10)
+    assert gateway.model()["restarts"] == {**before, reason: before[reason] + 1}
+    assert not is_alive(core)
+    assert not is_alive(engine)
+
+
+def test_no_request_fails_in_a_swap_under_load(gateway):
+    swapped = threading.Event()
+
+    def load():
+        served_by = []
+        while len(served_by) < 2 or served_by[-1] != "small" or not swapped.is_set():
+            parts = stream(gateway, 60)
+            assert text(parts) == greedy_text(CHAT_PROMPT_END, 60)
+            served_by.append(parts.response.headers["x-draftgate-drafter"])
+            if swapped.is_set() and gateway.model()["drafter"] != "small":
+                break
+        return served_by
+
+    with ThreadPoolExecutor(4) as pool:
+        clients = [pool.submit(load) for _ in range(4)]
+        wait_for(lambda: gateway.model()["requests_in_flight"] == 4)
+        try:
+            assert gateway.change("m", drafter="small").status_code == 200
+        finally:
+            swapped.set()
+        assert [(c.result()[0], c.result()[-1]) for c in clients] == [("lookup", "small")] * 4
+
+
+def test_a_swap_to_a_broken_drafter_is_undone(gateway):
+    before = gateway.model()["drafter"]
+    response = gateway.change("m", drafter="broken")
+    assert response.status_code == 502
+    assert "Error" in response.json()["error"]["message"]
+    assert (gateway.model()["state"], gateway.model()["drafter"]) == ("ready", before)
+    assert gateway.text("a", 10) == greedy_text("a", 10)
+
+
+def test_sigterm_lets_eight_streams_complete(gateway):
+    processes = gateway.descendants()
+    with ThreadPoolExecutor(8) as pool:
+        streams = list(pool.map(lambda _: stream(gateway, 600), range(8)))
+        assert gateway.model()["requests_in_flight"] == 8
+        gateway.process.terminate()
+        assert list(pool.map(text, streams)) == [greedy_text(CHAT_PROMPT_END, 600)] * 8
+    assert gateway.process.wait(60) == 0
+    assert not any(map(is_alive, processes))

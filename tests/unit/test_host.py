@@ -1,0 +1,53 @@
+import logging
+import socket
+from types import SimpleNamespace
+
+import pytest
+
+from draftgate import installed
+from draftgate.config.keys import KeyRing, Keys
+from draftgate.engine import cpu
+from draftgate.gateway import server
+from draftgate.supervisor.watchdog import Watchdog
+
+
+@pytest.mark.parametrize(
+    ("moving", "holding", "cpu_share", "stalls_at"),
+    [(False, True, 0, 60), (False, True, 1, 300), (True, True, 0, None), (False, False, 0, None)],
+    ids=["frozen", "spinning", "slow", "idle"],
+)
+def test_the_watchdog_gives_a_computing_engine_longer(moving, holding, cpu_share, stalls_at):
+    now = 0
+    watchdog = Watchdog(60, lambda: now * cpu_share)
+    while now < 1000 and not watchdog.stalled(now, moving * (now // 50), holding):
+        now += 1
+    assert now == (stalls_at or 1000)
+
+
+def test_cpu_defaults_give_way_to_the_users_settings():
+    environ = {}
+    assert cpu.apply_defaults({}, environ, 1)["distributed_executor_backend"] == "uni"
+    assert environ["VLLM_CPU_OMP_THREADS_BIND"] == "nobind"
+
+    own = {"tensor_parallel_size": 2, "dtype": "half", "optimization_level": 2}
+    environ = {"VLLM_CPU_KVCACHE_SPACE": "1"}
+    assert cpu.apply_defaults(own, environ, 1) == own
+    assert environ == {"VLLM_CPU_KVCACHE_SPACE": "1"}
+
+
+@pytest.mark.parametrize(
+    ("version", "supported"),
+    [("0.32.0+cpu", 1), ("0.35.1rc1+rocm101", 1), ("0.31.9", 0), ("0.36.0", 0), ("dev", 0)],
+)
+def test_only_a_vllm_outside_the_range_gets_a_warning(version, supported):
+    assert (installed.version_warning(version) is None) == supported
+
+
+@pytest.mark.parametrize(
+    ("host", "keys", "warned"), [("0.0.0.0", [], 1), ("0.0.0.0", ["k"], 0), ("127.0.0.1", [], 0)]
+)
+def test_listening_beyond_loopback_with_no_key_warns(caplog, host, keys, warned):
+    sock = SimpleNamespace(family=socket.AF_INET, getsockname=lambda: (host, 8000))
+    with caplog.at_level(logging.WARNING):
+        server._announce(sock, "", Keys(api=KeyRing(keys)))
+    assert ("no API key" in caplog.text) == warned
