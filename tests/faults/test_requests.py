@@ -13,6 +13,7 @@ from tests.harness import wait_for
 
 ODD = 'org/"odd" \\ model é'
 LIMITS = {"max_body_bytes": 2**20, "max_json_depth": 20, "max_n": 4, "client_timeout": 2}
+LIMITS["h11_max_incomplete_event_size"] = 4096
 OWNERS = {"m": "m", "alias": "m", "sql": "m", ODD: ODD}
 
 
@@ -94,6 +95,13 @@ def test_limits_are_enforced_at_their_edge(gateway):
         assert code(ask(gateway, model="m", n=n)) == (400, "n_too_large")
     chunked = gateway.http.post("/v1/completions", content=(b" " * 2**16 for _ in range(17)))
     assert code(chunked) == (413, "body_too_large")
+
+
+def test_headers_cannot_grow_without_bound(gateway):
+    many = {f"x-{number}": "1" for number in range(300)}
+    assert gateway.http.get("/live", headers=many).status_code == 400
+    with raw(gateway, b"GET /live HTTP/1.1\r\nX: " + b"x" * 5000) as connection:
+        assert connection.recv(100).startswith(b"HTTP/1.1 400")
 
 
 def test_a_request_may_lower_its_length_only_where_allowed(gateway):

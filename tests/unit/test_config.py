@@ -161,6 +161,21 @@ def test_vllms_speculative_flags_keep_vllms_defaults_and_ours_give_auto():
     assert ours.drafters[ours.drafter] == Drafter(model="d", num_speculative_tokens="auto")
 
 
+def test_a_length_alone_is_for_the_drafter_that_a_checkpoint_brings_along():
+    model = only_model("""m --speculative-config '{"num_speculative_tokens": 5}'""")
+    assert model.drafters[model.drafter].num_speculative_tokens == 5
+
+
+def test_a_models_own_settings_are_flags_too():
+    model = only_model("m --stall-timeout 5 --per-request-length")
+    assert (model.stall_timeout, model.per_request_length, model.engine) == (5, True, {})
+
+
+def test_the_example_files_load():
+    examples = list((ROOT / "deploy/examples").glob("*.yaml"))
+    assert [len(load([], {}, file).config.models) for file in examples] == [2, 2]
+
+
 def test_a_flat_vllm_file_means_the_same_as_its_flags(read):
     flat = "model: a/b\nport: 9\nmax-model-len: 5\nserved-model-name: [x]\nspec-method: mtp\n"
     line = "a/b --port 9 --max-model-len 6 --served-model-name x --spec-method mtp"

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from draftgate.config.load import Loaded, load
-from draftgate.config.schema import Server
+from draftgate.config.schema import MODEL_FLAGS, Model, Server
 
 # Shown here, and read with the rest of the `vllm serve` line.
 _DRAFTER_HELP = """\
@@ -14,7 +14,6 @@ model and drafter:
   --drafter NAME             A declared drafter, a method, or `none`.
   --spec-model ID            The draft checkpoint. Its method is worked out from it.
   --spec-tokens N|auto       The proposal length (default: auto).
-  --per-request-length       Let a request lower its own proposal length.
   Any other `vllm serve` option goes to the engine, --speculative-config included.
 """
 
@@ -22,7 +21,8 @@ model and drafter:
 def parser(command: str, description: str) -> argparse.ArgumentParser:
     server_help = "".join(
         f"  {'--' + name.replace('_', '-'):26} {field.description}\n"
-        for name, field in Server.model_fields.items()
+        for name, field in (Model.model_fields | Server.model_fields).items()
+        if name in (*MODEL_FLAGS, *Server.model_fields)
     )
     shared = argparse.ArgumentParser(
         prog=f"draftgate {command}",

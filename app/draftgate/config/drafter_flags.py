@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from draftgate.config import fields
-from draftgate.config.schema import NONE, UNNAMED, select_drafter
+from draftgate.config.schema import NONE, UNKNOWN, UNNAMED, select_drafter
 from draftgate.errors import ConfigError
 
 _KEY_OF_FLAG = {
@@ -34,6 +34,9 @@ def apply_drafter_flags(model: dict[str, Any], flags: dict[str, Any]) -> None:
             keys = _with_vllm_defaults(keys)
         model["drafter"] = fields.method_name(str(keys.get("method", UNNAMED)))
         drafters[model["drafter"]] = {}
+    elif keys and "speculative_config" in flags and model.get("drafter", NONE) == NONE:
+        # The model may be a speculators checkpoint, which brings its drafter along.
+        model["drafter"], drafters[UNNAMED] = UNNAMED, _with_vllm_defaults({"method": UNKNOWN})
     if not keys:
         return
     if model.get("drafter", NONE) == NONE:

@@ -10,7 +10,7 @@ from draftgate.config.drafter_flags import DRAFTER_OPTIONS, apply_drafter_flags
 from draftgate.config.dump import to_data
 from draftgate.config.files import Document, read_yaml
 from draftgate.config.flags import parse_flags
-from draftgate.config.schema import Config, Server
+from draftgate.config.schema import MODEL_FLAGS, Config, Server
 from draftgate.config.validate import validate
 from draftgate.config.vllm_options import refusal
 from draftgate.errors import ConfigError, nearest
@@ -40,7 +40,8 @@ def _assemble(
     written = fields.tidy_keys(document.data)
     # Any other file is a flat one of vLLM's: its keys are flags.
     ours = any(nearest(key, ("models", "server"), cutoff=0.8) for key in written.keys() - {"model"})
-    data, flat = (written, {}) if ours else ({}, written)
+    data: dict[str, Any] = written if ours else {}
+    flat: dict[str, Any] = {} if ours else written
     flags = parse_flags(words, model_known="models" in data or "model" in flat)
 
     server = fields.tidy_keys(data.get("server", {}))
@@ -104,7 +105,7 @@ def _apply_options(models: dict[str, Any], options: dict[str, Any]) -> dict[str,
             )
     names = _as_texts("served_model_name", options.pop("served_model_name", []))
     drafter_flags = {key: options.pop(key) for key in DRAFTER_OPTIONS if key in options}
-    per_request = options.pop("per_request_length", None)
+    own_settings = {key: options.pop(key) for key in MODEL_FLAGS if key in options}
     for option, value in options.items():
         if reason := refusal(option, value):
             raise ConfigError(reason)
@@ -115,8 +116,7 @@ def _apply_options(models: dict[str, Any], options: dict[str, Any]) -> dict[str,
             own = drafter.get("engine", {})
             drafter["engine"] = fields.overlay(own, {k: options[k] for k in own if k in options})
         apply_drafter_flags(model, drafter_flags)
-        if per_request is not None:
-            model["per_request_length"] = per_request
+        model |= own_settings
         if names:
             return {names[0]: {**model, "aliases": names[1:]}}
     return models

@@ -11,6 +11,8 @@ NONE = "none"
 AUTO: Literal["auto"] = "auto"
 # The name of a drafter written in place with no method, until its checkpoint has been read.
 UNNAMED = "drafter"
+# The method of a drafter that leaves it to vLLM.
+UNKNOWN = "unknown"
 METHODS = ("mtp", "gemma4_mtp", "eagle3", "dflash", "dspark", "ngram", "suffix", "draft_model")
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -76,6 +78,10 @@ class Server(Section):
     """Deepest nesting in a request body."""
     max_n: Count = 128
     """Largest `n` in a request."""
+    h11_max_incomplete_event_size: Count = 4 * 2**20
+    """Most bytes of headers in a request."""
+    h11_max_header_count: Count = 256
+    """Most headers in a request."""
     client_timeout: Seconds = 300
     """Seconds that a client may go without sending its body or reading its stream."""
     access_log: fields.AccessLog = "text"
@@ -197,6 +203,12 @@ class Model(Section):
     def adapters(self) -> tuple[str, ...]:
         """The names of the LoRA adapters."""
         return fields.adapter_names(self.engine.get("lora_modules", ()))
+
+
+# A model's switches and numbers are flags too.
+MODEL_FLAGS = tuple(
+    name for name, field in Model.model_fields.items() if field.annotation in (bool, int, float)
+)
 
 
 def select_drafter(choice: Any, drafters: dict[str, Any]) -> str:

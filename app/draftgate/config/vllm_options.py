@@ -24,6 +24,7 @@ REFUSED = {
     "config": "write the options under `engine:`",
     "enable_offline_docs": "the engine's own pages are not relayed",
     "enable_tokenizer_info_endpoint": "/tokenizer_info is not relayed",
+    "enable_server_load_tracking": "/load is not relayed. Read draftgate_requests_in_flight",
     "enable_scale_out": "the scale-out routes are not relayed",
     "tokens_only": "/inference/v1/generate is not relayed",
 }

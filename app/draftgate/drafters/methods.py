@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-UNKNOWN = "unknown"
-
 
 @dataclass(frozen=True)
 class Method:

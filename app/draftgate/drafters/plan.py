@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftgate.config.launch import Speculation
-from draftgate.config.schema import NONE, UNNAMED, Config, Drafter, Model
+from draftgate.config.schema import NONE, UNKNOWN, UNNAMED, Config, Drafter, Model
 from draftgate.drafters import formats
 from draftgate.drafters.checkpoint import Checkpoint, Shelf
 from draftgate.drafters.files import Unreadable
 from draftgate.drafters.findings import Finding, Report, errors_in
 from draftgate.drafters.fit import Pairing, check_fit
 from draftgate.drafters.lengths import check_lengths, choose_lengths
-from draftgate.drafters.methods import UNKNOWN, describe, vllm_name
+from draftgate.drafters.methods import describe, vllm_name
 from draftgate.drafters.quirks import check_settings
 from draftgate.drafters.resolve import Resolution, open_target
 

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from draftgate.config import fields
-from draftgate.config.schema import Drafter, Model
+from draftgate.config.schema import UNKNOWN, Drafter, Model
 from draftgate.drafters import formats, recipes
 from draftgate.drafters.checkpoint import Checkpoint, Settings, Shelf
 from draftgate.drafters.files import Unreadable
 from draftgate.drafters.findings import Report
-from draftgate.drafters.methods import METHODS, OTHERS, UNKNOWN, canonical, describe, vllm_name
+from draftgate.drafters.methods import METHODS, OTHERS, canonical, describe, vllm_name
 from draftgate.errors import nearest
 
 _NEED_CHECKPOINT = (

@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 from vllm.config import SpeculativeConfig
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from draftgate.config.schema import Drafter, Server
+from draftgate.config.schema import MODEL_FLAGS, Drafter, Server
 from draftgate.config.vllm_options import REFUSED, refusal
 from draftgate.engine.compat import cli_args
 from draftgate.errors import ConfigError, nearest
 
-_OUR_FLAGS = ("drafter", "skip_check", "per_request_length", *Server.model_fields)
+_OUR_FLAGS = ("drafter", "skip_check", *MODEL_FLAGS, *Server.model_fields)
 
 
 def parse_options(model: str, options: dict[str, Any]) -> argparse.Namespace:

@@ -12,6 +12,7 @@ import uvicorn
 from draftgate.config.keys import Keys
 from draftgate.gateway import listener
 from draftgate.gateway.app import create_app
+from draftgate.gateway.protocol import bounded_protocol
 from draftgate.supervisor.fleet import Fleet
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,7 @@ async def serve(fleet: Fleet, keys: Keys, on_started: Callable[[str], None]) -> 
         access_log=False,
         server_header=False,
         lifespan="off",
+        http=bounded_protocol(settings),
         ws="none",
         backlog=listener.BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,

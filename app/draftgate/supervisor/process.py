@@ -105,8 +105,10 @@ class EngineProcess:
         self._group.kill()
 
     async def _stop(self, grace: float) -> None:
-        for task in (*self._tasks, self.stats, self.metrics):
+        for task in self._tasks:
             task.cancel()
+        self.stats.cancel()
+        self.metrics.cancel()
         await self.session.close()
         await asyncio.to_thread(self._group.stop, grace)
 
