@@ -12,7 +12,8 @@ import time
 from collections import Counter
 from types import SimpleNamespace
 
-from draftgate.engine.steering import Plan, Steering
+from draftgate.engine.steering import Steering
+from draftgate.engine.steering_messages import Plan
 from draftgate.speculation.controller import Controller
 from draftgate.speculation.step import Step
 

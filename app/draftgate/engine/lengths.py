@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from draftgate.config.launch import Launch, LengthState, Speculation
 from draftgate.engine.obstacles import TABLE_KEY, find_obstacle
-from draftgate.engine.steering import PLAN_VARIABLE, UTILITY, Plan, Report
+from draftgate.engine.steering_messages import PLAN_VARIABLE, UTILITY, Plan, Report
 from draftgate.speculation.counters import Counters, ratio
 
 SCHEDULER = "draftgate.engine.scheduler.build"
@@ -42,8 +42,6 @@ class Lengths:
         if (plan.candidates or plan.per_request) and (obstacle := find_obstacle(args)):
             if plan.candidates:
                 length = length or plan.start or speculation.default_length
-                if plan.auto:
-                    length = max([row[2] for row in config.get(TABLE_KEY) or ()] or [0]) or length
                 what = "`auto`" if plan.auto else "`candidate_lengths`"
                 self._notes.append(f"{what} does not apply: {obstacle.reason}")
             if plan.per_request and not obstacle.allows_limits:
@@ -97,6 +95,8 @@ class Lengths:
             gain_ratio=gain if busiest.setting == "auto" else None,
             notes=notes,
         )
+        if not all(report.counting for report in reports):
+            return state, None
         return state, Counters(
             decode_steps=sum(report.decode_steps for report in reports),
             decode_tokens=sum(report.decode_tokens for report in reports),

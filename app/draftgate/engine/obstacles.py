@@ -27,13 +27,15 @@ def find_obstacle(args: argparse.Namespace) -> Obstacle | None:
         return Obstacle("`monokernel` runs one length only")
     if missing := _missing_hook():
         return Obstacle(f"this version of vLLM has no {missing}")
+    if (ranks := getattr(args, "data_parallel_size", None) or 1) > 1:
+        local = getattr(args, "data_parallel_size_local", None) in (None, ranks)
+        if not local or getattr(args, "data_parallel_backend", None) == "ray":
+            return Obstacle("data-parallel ranks that start elsewhere miss draftgate's settings")
+        if not _ranks_are_independent(args):
+            reason = "data-parallel ranks could deadlock on different lengths. Run replicas instead"
+            return Obstacle(reason, allows_limits=True)
     if drafter.get(TABLE_KEY):
         return Obstacle(f"`{TABLE_KEY}` already sets the length", allows_limits=True)
-    if (getattr(args, "data_parallel_size", None) or 1) > 1 and not _ranks_are_independent(args):
-        return Obstacle(
-            "data-parallel ranks could deadlock on different lengths. Run replicas instead",
-            allows_limits=True,
-        )
     return None
 
 

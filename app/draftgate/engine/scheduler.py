@@ -7,7 +7,8 @@ from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
-from draftgate.engine.steering import PLAN_VARIABLE, UTILITY, Plan, SteeredScheduler
+from draftgate.engine.steering import SteeredScheduler
+from draftgate.engine.steering_messages import PLAN_VARIABLE, UTILITY, Plan
 
 
 class Steered(SteeredScheduler, Scheduler):  # type: ignore[misc]

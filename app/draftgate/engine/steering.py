@@ -11,12 +11,10 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from draftgate.config.launch import Message
+from draftgate.engine.steering_messages import Plan, Report
 from draftgate.speculation.controller import Controller
 from draftgate.speculation.step import Step
 
-PLAN_VARIABLE = "DRAFTGATE_LENGTH_PLAN"
-UTILITY = "draftgate_length"
 REQUEST_KEY = "num_speculative_tokens"
 # On vLLM's V1 runner the other methods can only draft their full length, so we cut their drafts.
 V1_VARIABLE_METHODS = ("ngram", "eagle", "eagle3", "mtp", "draft_model")
@@ -25,31 +23,6 @@ Decoding = tuple[list[str], list[list[int]]]
 """Request ids, and the tokens that each gained."""
 
 logger = logging.getLogger("vllm.draftgate")
-
-
-class Plan(Message):
-    """What the engine process asks of the scheduler."""
-
-    candidates: tuple[int, ...] = ()
-    """Empty when vLLM keeps the length, and only requests lower it."""
-    start: int = 0
-    auto: bool = False
-    per_request: bool = False
-
-
-class Report(Message):
-    """What a scheduler answers. Counts run from its start."""
-
-    setting: int | Literal["auto"]
-    current: int
-    steerable: bool
-    fault: str | None
-    stays_off: bool
-    seconds: float
-    plain_seconds: float
-    decode_steps: int
-    decode_tokens: int
-    allowed_draft_tokens: int
 
 
 class _Flight(NamedTuple):
@@ -78,7 +51,7 @@ class Steering:
         self._flights: deque[_Flight] = deque(maxlen=64)
         self._lengths = deque([self._fixed], maxlen=1)
         self._chosen = self._fixed
-        self._ended = 0.0
+        self._ended, self._counting = 0.0, True
         self._steps = self._tokens = self._allowed = 0
         self.guard(self._take_over)
 
@@ -146,6 +119,7 @@ class Steering:
             stays_off=bool(controller and controller.stays_off),
             seconds=self._controller.seconds if self._controller else 0.0,
             plain_seconds=self._controller.plain_seconds if self._controller else 0.0,
+            counting=self._counting,
             decode_steps=self._steps,
             decode_tokens=self._tokens,
             allowed_draft_tokens=self._allowed,
@@ -195,8 +169,11 @@ class Steering:
         ]
         return ids, [sampled[key] for key in ids]
 
-    def ended(self, output: Any, decoding: Decoding) -> None:
-        if not output.num_scheduled_tokens:
+    def ended(self, output: Any, decoding: Decoding | None) -> None:
+        if not output.num_scheduled_tokens or not self._counting:
+            return
+        self._counting = False  # until this step has been counted
+        if decoding is None:
             return
         while (flight := self._flights.popleft()).output is not output:
             pass
@@ -217,6 +194,7 @@ class Steering:
         self._allowed += length * step.requests
         if self._limits:
             self._allowed -= sum(max(0, length - self._limits.get(key, length)) for key in ids)
+        self._counting = True
         if self._auto and self._controller and flight.settled:
             self._controller.observe(step)
 
@@ -270,5 +248,5 @@ class SteeredScheduler(_Base):  # type: ignore[misc]
     def update_from_output(self, output: Any, result: Any, *args: Any, **kwargs: Any) -> Any:
         decoding = self.steering.guard(self.steering.decoding, output, result)
         outputs = super().update_from_output(output, result, *args, **kwargs)
-        self.steering.guard(self.steering.ended, output, decoding or ([], []))
+        self.steering.guard(self.steering.ended, output, decoding)
         return outputs

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import sqrt
 from typing import NamedTuple
 
+from draftgate.speculation.changes import ChangeDetector
 from draftgate.speculation.step import Step
 
 MEMORY = 2000
@@ -14,10 +15,7 @@ PRIOR_WEIGHT = 2.0
 """Requests' worth of belief that a position is accepted as often as the one before it."""
 TRANSFER_ERROR = 0.04
 """How far what one length saw may be from what another would give, as a share of the tokens."""
-SLACK = 0.75
-ALARM = 6.0
-"""The change detector's allowance per step and its threshold, in standard deviations."""
-RECENT_STEPS = 24
+RECENT_STEPS = 48
 
 
 class Forecast(NamedTuple):
@@ -32,6 +30,8 @@ class Forecast(NamedTuple):
     """Draft tokens verified. Below the length for a drafter that sometimes has no proposal."""
     drafting: float
     """The chance of a proposal."""
+    first: float
+    """The chance that a first token is proposed and accepted."""
     bias: float = 0.0
     """Further variance of log(tokens), where the evidence comes from other lengths."""
 
@@ -83,7 +83,7 @@ class Acceptance:
     @property
     def rising(self) -> bool:
         """Whether the latest steps did better than forecast, though not yet beyond doubt."""
-        return self._sums[0] > 1.0
+        return self._detector.rising
 
     def observe(self, step: Step) -> bool:
         """Returns whether the traffic has changed."""
@@ -115,8 +115,7 @@ class Acceptance:
         self._accepted = _Chain(max(self._lengths))
         self._drafted = _Chain(max(self._lengths))
         self._own = {length: _Totals() for length in self._lengths}
-        self._sums = [0.0, 0.0]
-        self._runs = [0, 0]
+        self._detector = ChangeDetector()
 
     def _add(self, step: Step) -> None:
         requests = step.requests
@@ -133,20 +132,16 @@ class Acceptance:
         doubt = (expected.doubt + expected.bias) * expected.tokens**2
         variance = (expected.spread + 0.02) / requests + doubt
         surprise = (step.tokens / requests - expected.tokens) / sqrt(variance)
-        surprise = max(-4.0, min(4.0, surprise))
-        for side, signed in enumerate((surprise, -surprise)):
-            self._sums[side] = max(0.0, self._sums[side] + signed - SLACK)
-            self._runs[side] = self._runs[side] + 1 if self._sums[side] else 0
-            if self._sums[side] > ALARM:
-                return self._runs[side]
-        return 0
+        accepted = requests - step.emitted.get(1, 0)
+        return self._detector.observe(surprise, requests, accepted, expected.first)
 
     def _forecast(self) -> dict[int, Forecast]:
-        forecasts = {0: Forecast(1.0, 0.0, 0.0, 0.0, 0.0)}
+        forecasts = {0: Forecast(1.0, 0.0, 0.0, 0.0, 0.0, 0.0)}
         drafting = self._drafted.rate(0, 1.0, 0.5)
         tokens = square = reach = offered = 1.0
         drafted = 0.0
         rate = 0.5 * drafting
+        first = self._accepted.rate(0, rate, PRIOR_WEIGHT)
         # Sums for the variance of `tokens`, which is a sum of products of uncertain rates.
         reach_doubt = shared = doubt = 0.0
         for position in range(max(self._lengths)):
@@ -166,7 +161,7 @@ class Acceptance:
                 rate = min(rate / drafting, 0.99)
             if position + 1 in self._own:
                 spread = max(square - tokens**2, 0.0)
-                pooled = Forecast(tokens, spread, doubt / tokens**2, drafted, drafting)
+                pooled = Forecast(tokens, spread, doubt / tokens**2, drafted, drafting, first)
                 forecasts[position + 1] = _corrected(pooled, self._own[position + 1])
         return forecasts
 
@@ -182,5 +177,6 @@ def _corrected(pooled: Forecast, own: _Totals) -> Forecast:
         doubt=pooled.doubt,
         drafted=share * (pooled.drafted + own.drafted / weight),
         drafting=pooled.drafting,
+        first=pooled.first,
         bias=share * error,
     )

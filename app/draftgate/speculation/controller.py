@@ -14,26 +14,37 @@ HOLD = 3
 """Timed steps in a probe, and the fewest steps between decisions."""
 LONGEST_HOLD = 16
 """The most steps between decisions, reached as the traffic and the batch size stay the same."""
+REST = 8
+"""Steps at the current length after a probe. Timings on both sides cancel the machine's drift."""
 MARGIN = 0.005
-CONFIDENCE = 0.5
+CONFIDENCE = 0.7
 """To take over, a length must lead by the margin plus this many standard deviations."""
+
 BUDGET = 0.008
 """The share of throughput that probes may be expected to cost."""
-SAVINGS = 5.0
+SAVINGS = 4.0
 """The most unspent budget that is kept, in steps."""
+LEAST_LOSS = 0.03
+"""What a probe's step is charged even if it looks free."""
 HORIZON = 400
-"""Steps over which a probe must be expected to pay for itself."""
+LEAST_HORIZON = 30
+"""Steps over which a probe must pay for itself: on calm traffic, and just after a change."""
 LOOK_AHEAD = 12
 """Probes are valued by what this many of their steps would teach."""
 FAR_OFF = 0.1
 """The chance that an estimate is three times as uncertain as it seems."""
-WATCH_BUDGET = 0.004
-WATCH_GAP = 8
-"""At length 0 nothing shows a change of traffic, so single drafts look: their cost and spacing."""
 BASELINE_DOUBT = 0.05
 """Length 0 is timed until its cost is known this well, for the gain ratio."""
+
+WATCH_BUDGET = 0.003
+EAGER_WATCH_BUDGET = 0.025
+"""At length 0 nothing shows a change of traffic, so single steps draft to look for one. They may
+cost this share of throughput: on calm traffic, and just after a change."""
+WATCH_GAP = 6
+"""The fewest steps between them."""
 IDLE_MEMORY = 20_000
 IDLE_STEPS = 200
+"""Steps that `stays_off` looks back, and the fewest that it needs."""
 
 
 class _Lead(NamedTuple):
@@ -49,7 +60,7 @@ class _Lead(NamedTuple):
     @property
     def loss(self) -> float:
         """The time that one step of a probe is expected to waste, in current steps."""
-        return max(1 - exp(self.mean), 0.01) * self.slowness
+        return max(1 - exp(self.mean), LEAST_LOSS) * self.slowness
 
     @property
     def promise(self) -> float:
@@ -114,7 +125,6 @@ class Controller:
             self._drafted_at = self._steps
         if self._acceptance.observe(step) and self._decided:
             self._remaining, self._calm_since = 0, self._steps
-            self._credit = max(self._credit, SAVINGS / 3)
         curve = self._costs.curve(requests, self._steps)
         drafted = step.draft_tokens / requests
         if step.steady and 0 < step.seconds < inf:
@@ -156,15 +166,15 @@ class Controller:
             self.current = self._length = best
             self._remaining = HOLD + self._lag
         elif probed and not (self.current == 0 and self._acceptance.rising):
-            # Timing the current length on both sides of a probe cancels the machine's drift.
-            self._remaining = HOLD + self._lag
+            self._remaining = REST if self.current else WATCH_GAP
         else:
             self._probe(leads, curve)
 
     def _probe(self, leads: dict[int, _Lead], curve: Curve) -> None:
-        steps = HOLD + self._lag
+        steps, calm = HOLD + self._lag, self._steps - self._calm_since
         length = max(leads, key=lambda k: leads[k].promise / (leads[k].loss + 0.02))
-        worthwhile = leads[length].promise * HORIZON > leads[length].loss * steps
+        horizon = min(HORIZON, LEAST_HORIZON + 2 * calm)
+        worthwhile = leads[length].promise * horizon > leads[length].loss * steps
         if 0 in leads and self._baseline_is_stale(curve):
             length, worthwhile = 0, True
         if worthwhile and self._credit > 0:
@@ -172,7 +182,8 @@ class Controller:
             self._length, self._remaining = length, steps
         elif self.current == 0:
             length = min(leads, key=lambda k: leads[k].loss)
-            gap = max(WATCH_GAP, leads[length].loss * self._lag / WATCH_BUDGET)
+            budget = max(WATCH_BUDGET, EAGER_WATCH_BUDGET / (1 + calm / 100))
+            gap = max(WATCH_GAP, leads[length].loss * self._lag / budget)
             if self._steps - self._drafted_at >= gap or self._acceptance.rising:
                 self._length, self._remaining = length, self._lag
 

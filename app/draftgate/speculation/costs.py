@@ -13,9 +13,10 @@ SHAPE_DRIFT = 0.0006
 """Per step, of one length against the others."""
 FIRST_NOISE = 0.08
 LEAST_NOISE = 0.02
+LINEAR = 0.04
 SMOOTH = 0.15
 ROUGH = 0.1
-"""Before any timing: of the trend over lengths, and of one length about that trend."""
+"""Before any timing: of the price of a token, of the trend over lengths, and of one length."""
 NEW_LEVEL = 0.3
 """A level that moves this far, as with longer contexts, puts the curve's shape in doubt."""
 OUTLIER = 4.0
@@ -44,7 +45,7 @@ class Curve:
         self._mean: list[float]
         self._cov: list[float]
         if near is None:
-            self._mean = [0.15 * log(1 + length) for length in lengths] + [0.5, 0.0]
+            self._mean = [log(1 + 0.08 * length) for length in lengths] + [0.5, 0.0]
             self._cov = [0.0] * self._width**2
             self._cov[0] = 0.3**2  # Drafting at all may have a price.
             self._loosen(level=25.0, shape=1.0)
@@ -133,6 +134,7 @@ class Curve:
         reach = [log(1 + length) for length in self._lengths]
         for (i, one), (j, other) in product(enumerate(reach), repeat=2):
             smooth = SMOOTH**2 * (one * other + min(one, other))
+            smooth += LINEAR**2 * self._lengths[i] * self._lengths[j]
             self._cov[i * self._width + j] += shape * (smooth + ROUGH**2 * (i == j))
 
 

@@ -1,0 +1,37 @@
+"""What the engine process and the scheduler in vLLM's EngineCore process tell each other."""
+
+from typing import Literal
+
+from draftgate.config.launch import Message
+
+PLAN_VARIABLE = "DRAFTGATE_LENGTH_PLAN"
+"""Carries the `Plan`. vLLM's `additional_config` would do, but it keys the compile cache."""
+UTILITY = "draftgate_length"
+"""The method added to EngineCore, which answers with a `Report`."""
+
+
+class Plan(Message):
+    """What the engine process asks of the scheduler."""
+
+    candidates: tuple[int, ...] = ()
+    """Empty when vLLM keeps the length, and only requests lower it."""
+    start: int = 0
+    auto: bool = False
+    per_request: bool = False
+
+
+class Report(Message):
+    """What a scheduler answers. Counts run from its start."""
+
+    setting: int | Literal["auto"]
+    current: int
+    steerable: bool
+    fault: str | None
+    stays_off: bool
+    seconds: float
+    plain_seconds: float
+    counting: bool
+    """False once a fault has left a gap in the counts."""
+    decode_steps: int
+    decode_tokens: int
+    allowed_draft_tokens: int
