@@ -25,6 +25,8 @@ class Traffic:
     requests: int = 16
     proposes: float = 1.0
     plain_step: float = 0.02
+    prefill_cost: float = 0.0
+    """What a prefill token adds, in plain steps. Above 0, every step has some."""
 
     def speed(self, length):
         tokens = 1 + self.proposes * sum(self.accept**i for i in range(1, length + 1))
@@ -59,10 +61,18 @@ class Engine:
             sizes += [1] * (traffic.requests - proposals)
             cost = 1 + traffic.token_cost * self.length * proposals / traffic.requests
             took = traffic.plain_step * cost * self.rng.gauss(1, 0.08)
+            prefill = self.rng.randint(100, 1500) if traffic.prefill_cost else 0
+            extra = (
+                prefill * traffic.prefill_cost * traffic.plain_step * self.rng.gauss(1, 0.15)
+                if prefill
+                else 0
+            )
             drafted = {self.length: proposals} if self.length else {}
             held = steady and chosen == self.length
             self.unreported.append(
-                Step(self.length, drafted, Counter(sizes), took + stall(index), held)
+                Step(
+                    self.length, drafted, Counter(sizes), took + extra + stall(index), held, prefill
+                )
             )
             if len(self.unreported) > self.late:
                 self.controller.observe(self.unreported.pop(0))
@@ -102,6 +112,15 @@ def test_it_serves_a_drafter_that_proposes_only_sometimes(traffic, requests):
     engine.run(traffic, 2000)
     speeds = [traffic.speed(length) for length in engine.chosen]
     assert sum(speeds) / len(speeds) > 0.96 * traffic.speed(traffic.best)
+
+
+@pytest.mark.parametrize("prefill_cost", [0.0002, 0.002])
+@pytest.mark.parametrize("traffic", [EASY, MIDDLING, HOPELESS])
+def test_it_learns_under_a_load_that_puts_prefill_in_every_step(traffic, prefill_cost):
+    traffic = replace(traffic, requests=100, prefill_cost=prefill_cost)
+    engine = Engine()
+    engine.run(traffic, 600)
+    assert engine.run(traffic, 400) > 0.95 * traffic.speed(traffic.best)
 
 
 def test_it_starts_by_drafting():
@@ -192,7 +211,7 @@ def test_prefill_counts_on_both_sides_of_the_gain():
     engine.run(EASY, 500)
     controller = engine.controller
     saved, seconds = controller.plain_seconds - controller.seconds, controller.seconds
-    controller.observe(Step(8, {}, {}, seconds, steady=False))
+    controller.observe(Step(8, {}, {}, seconds, prefill=500))
     assert controller.plain_seconds / controller.seconds == pytest.approx(1 + saved / seconds / 2)
 
 
@@ -228,6 +247,7 @@ def test_it_needs_a_choice_that_includes_its_start(candidates, start):
             st.floats(0, 1),
             st.floats(1e-7, 1e5) | st.sampled_from([0.0, -1.0, math.inf, math.nan]),
             st.booleans(),
+            st.sampled_from([0, 1, 100_000]),
             st.integers(1, 15),
         ),
         max_size=15,
@@ -236,14 +256,14 @@ def test_it_needs_a_choice_that_includes_its_start(candidates, start):
 def test_whatever_it_sees_it_chooses_a_candidate(candidates, spells):
     length = max(candidates)
     controller = Controller(candidates, length)
-    for requests, proposing, accepting, seconds, steady, steps in spells:
+    for requests, proposing, accepting, seconds, steady, prefill, steps in spells:
         for _ in range(steps):
             chosen = controller.choose(requests)
             assert {chosen, controller.current} <= candidates
             proposals = round(proposing * requests)
             emitted = Counter({1: requests - proposals})
             emitted[1 + round(accepting * length)] += proposals
-            controller.observe(Step(length, {length: proposals}, emitted, seconds, steady))
+            controller.observe(Step(length, {length: proposals}, emitted, seconds, steady, prefill))
             length = chosen
     assert 0 <= controller.seconds < math.inf
     assert 0 <= controller.plain_seconds < math.inf

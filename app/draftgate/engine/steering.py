@@ -184,11 +184,13 @@ class Steering:
         ids, tokens = decoding
         length, drafts = flight.length, output.scheduled_spec_decode_tokens
         whole = len(ids) == len(output.num_scheduled_tokens)
-        if whole and output.total_num_scheduled_tokens == len(ids) + length * len(drafts):
-            drafted = {length: len(drafts)}
+        rest = output.total_num_scheduled_tokens - len(ids)
+        if whole and rest == length * len(drafts):
+            drafted: Mapping[int, int] = {length: len(drafts)}
         else:
             drafted = _by_length(drafts[key] for key in ids if key in drafts)
-        step = Step(length, drafted, _by_length(tokens), self._ended - began, whole and flight.held)
+        step = Step(length, drafted, _by_length(tokens), self._ended - began, flight.held)
+        step.prefill = rest - step.draft_tokens
         self._steps += step.requests
         self._tokens += step.tokens
         self._allowed += length * step.requests

@@ -16,6 +16,8 @@ LONGEST_HOLD = 16
 """The most steps between decisions, reached as the traffic and the batch size stay the same."""
 REST = 8
 """Steps at the current length after a probe. Timings on both sides cancel the machine's drift."""
+PATIENCE = 3
+"""Steps with prefill blur a timing, so they count only after this many in a row, as under load."""
 MARGIN = 0.005
 CONFIDENCE = 0.7
 """To take over, a length must lead by the margin plus this many standard deviations."""
@@ -98,7 +100,9 @@ class Controller:
         self._costs = Costs(self.candidates)
         self._length = start
         self._remaining = OPENING_STEPS
-        self._steps = self._decided = self._drafted_at = self._calm_since = self._band = 0
+        self._steps = self._band = 0
+        # The latest step with a decision, a draft, a timing without prefill, and a change.
+        self._decided = self._drafted_at = self._clean_at = self._calm_since = 0
         self._credit = SAVINGS
         self._timed_plain = False
         self._recent_steps = self._recent_idle = 0.0
@@ -127,12 +131,15 @@ class Controller:
             self._remaining, self._calm_since = 0, self._steps
         curve = self._costs.curve(requests, self._steps)
         drafted = step.draft_tokens / requests
-        if step.steady and 0 < step.seconds < inf:
-            curve.observe(requests, drafted, step.seconds)
+        if step.steady and not step.prefill:
+            self._clean_at = self._steps
+        usable = step.steady and (not step.prefill or self._steps - self._clean_at > PATIENCE)
+        if usable and 0 < step.seconds < inf:
+            curve.observe(requests, drafted, step.prefill, step.seconds)
             self._timed_plain |= not drafted
         # Prefill takes as long at any length, so only the decoding part of a step is scaled.
         cost = curve.value(drafted)
-        decoding = step.seconds if step.steady else min(step.seconds, exp(cost))
+        decoding = min(step.seconds, exp(cost)) if step.prefill else step.seconds
         gain = step.tokens / requests * exp(curve.value(0) - cost)
         self._account(step.seconds, step.seconds + decoding * (gain - 1))
 

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import product, starmap
-from math import log, log2
+from math import exp, log, log2
 from operator import mul, sub
 
 # Standard deviations of log(seconds).
@@ -13,6 +13,7 @@ SHAPE_DRIFT = 0.0006
 """Per step, of one length against the others."""
 FIRST_NOISE = 0.08
 LEAST_NOISE = 0.02
+PREFILL_NOISE = 0.2
 LINEAR = 0.04
 SMOOTH = 0.15
 ROUGH = 0.1
@@ -30,14 +31,15 @@ Weights = list[tuple[int, float]]
 class Curve:
     """A Kalman filter of log(step time) for a band of batch sizes.
 
-    Its state is a term for each length, a slope against log(batch size), and a common level.
-    Between two lengths it interpolates, for drafters that propose for only some requests.
+    Its state is a term for each length, the price of a prefill token, a slope against log(batch
+    size), and a common level. Between two lengths it interpolates, for drafters that propose for
+    only some requests.
     """
 
     def __init__(self, lengths: Sequence[int], size: float, near: "Curve | None") -> None:
         self.samples = 0
         self._lengths, self._size = lengths, size
-        self._width = len(lengths) + 2
+        self._width = len(lengths) + 3
         self.noise: float = near.noise if near else FIRST_NOISE**2
         self._timings = [0] * len(lengths)
         self._outliers = 0
@@ -45,7 +47,8 @@ class Curve:
         self._mean: list[float]
         self._cov: list[float]
         if near is None:
-            self._mean = [log(1 + 0.08 * length) for length in lengths] + [0.5, 0.0]
+            self._mean = [log(1 + 0.08 * length) for length in lengths]
+            self._mean += [-log(size + 32), 0.5, 0.0]
             self._cov = [0.0] * self._width**2
             self._cov[0] = 0.3**2  # Drafting at all may have a price.
             self._loosen(level=25.0, shape=1.0)
@@ -55,6 +58,7 @@ class Curve:
             self._cov = list(near._cov)
             self._loosen(0.1 + apart**2, shape=min(1.0, 0.15 * apart**2 + 0.03 * abs(apart)))
         self._cov[-self._width - 2] += 0.3**2
+        self._cov[-2 * self._width - 3] += 1.0
         self._known_level = 0.0
 
     def at(self, drafted: float) -> Weights:
@@ -77,30 +81,37 @@ class Curve:
     def age(self, steps: int) -> None:
         self._cov[-1] += min(steps * LEVEL_DRIFT**2, 1.0)
         own = min(steps * SHAPE_DRIFT**2, 0.04)
-        for index in range(0, len(self._lengths) * (self._width + 1), self._width + 1):
+        for index in range(0, (self._width - 2) * (self._width + 1), self._width + 1):
             self._cov[index] += own
 
-    def observe(self, requests: int, drafted: float, seconds: float) -> None:
+    def observe(self, requests: int, drafted: float, prefill: int, seconds: float) -> None:
         (low, a), (high, b) = self.at(drafted)
-        c = log(requests / self._size)
+        nearest, c = low if a > b else high, log(requests / self._size)
         mean, cov, width = self._mean, self._cov, self._width
-        error = log(seconds) - (a * mean[low] + b * mean[high] + c * mean[-2] + mean[-1])
+        expected = a * mean[low] + b * mean[high] + c * mean[-2]
+        share = 0.0
+        if prefill:
+            # Prefill adds to the time, not to its logarithm: go by each part's share of the step.
+            whole = exp(expected) + prefill * exp(mean[-3])
+            expected, share = log(whole), 1 - exp(expected) / whole
+            a, b, c = a * (1 - share), b * (1 - share), c * (1 - share)
+        error = log(seconds) - expected - mean[-1]
+        last = width - 1
         links = [
-            a * cov[row + low]
-            + b * cov[row + high]
-            + c * cov[row + width - 2]
-            + cov[row + width - 1]
+            a * cov[row + low] + b * cov[row + high] + c * cov[row + last - 1] + cov[row + last]
             for row in range(0, len(cov), width)
         ]
-        variance = a * links[low] + b * links[high] + c * links[-2] + links[-1] + self.noise
-        nearest = low if a > b else high
+        if prefill:
+            links = [link + share * cov[row * width + width - 3] for row, link in enumerate(links)]
+        variance = a * links[low] + b * links[high] + share * links[-3] + c * links[-2] + links[-1]
+        variance += self.noise + (PREFILL_NOISE * share) ** 2
         if error**2 > OUTLIER**2 * variance:
             self._outliers += 1
             # A stall or a compile only ever slows a step, so a quick first timing is believed.
             if self._outliers >= OUTLIER_RUN or (error < 0 and self._is_new(nearest)):
                 self._outliers = 0
                 self._give_way(nearest, error)
-                self.observe(requests, drafted, seconds)
+                self.observe(requests, drafted, prefill, seconds)
             return
         self._outliers, self._last_fit = 0, nearest
         self.samples += 1

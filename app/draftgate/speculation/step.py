@@ -9,8 +9,8 @@ class Step:
 
     `drafted` counts the decoding requests that had a proposal, by the draft tokens verified.
     `emitted` counts all decoding requests, by the tokens gained: those accepted, plus one.
-    `seconds` is the time since the step before ended, idleness aside. In a `steady` step that is
-    the cost of `length` alone, with no prefill and no change of length.
+    `seconds` is the time since the step before ended, idleness aside. It is `steady` unless it
+    straddles a change of length. `prefill` counts the step's tokens that were not decoding.
     """
 
     def __init__(
@@ -20,9 +20,10 @@ class Step:
         emitted: Mapping[int, int],
         seconds: float,
         steady: bool = True,
+        prefill: int = 0,
     ) -> None:
         self.length, self.drafted, self.emitted = length, drafted, emitted
-        self.seconds, self.steady = seconds, steady
+        self.seconds, self.steady, self.prefill = seconds, steady, prefill
         self.requests = sum(emitted.values())
         self.tokens: int = sum(map(mul, emitted, emitted.values()))
         self.draft_tokens: int = sum(map(mul, drafted, drafted.values()))
