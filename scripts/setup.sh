@@ -21,5 +21,6 @@ if ! .venv/bin/pip install --no-deps --no-compile "$(pin uv)" "$(pin torch)" >.v
 fi
 # The usual build needs its CUDA libraries even on a CPU, and pins them itself.
 install "$(pin torch)"
-install --no-deps --requirement requirements.lock
+# Compiled now, or every engine start would do it again where bytecode is not written.
+install --compile-bytecode --no-deps --requirement requirements.lock
 install --no-deps --no-build-isolation --editable .

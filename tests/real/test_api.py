@@ -106,7 +106,8 @@ def test_an_answer_follows_its_json_schema(client):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_tool_is_called(client, stream):
-    tool = {"type": "function", "function": {"name": "report", "parameters": SCHEMA}}
+    function = {"name": "report", "parameters": SCHEMA, "strict": True}
+    tool = {"type": "function", "function": function}
     named = {"type": "function", "function": {"name": "report"}}
     answer = client.chat.completions.create(
         **CHAT, tools=[tool], tool_choice=named, max_tokens=150, stream=stream
