@@ -11,7 +11,7 @@ import yaml
 
 from draftgate.tuning.results import read_results
 from tests.harness import environment, serve
-from tests.tiny import ENGINE, FIVE, checkpoint, expected_counts, greedy_text
+from tests.tiny import FIVE, checkpoint, expected_counts, greedy_text
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
@@ -28,9 +28,10 @@ def run(tmp_path_factory):
         "broken": {"method": "ngram", "engine": {"no_such_option": 1}},
         "eagle": FIVE["eagle3"].drafter(engine={"max_num_seqs": 8}),
     }
-    model = {"model": str(checkpoint("target")), "engine": ENGINE, "drafters": drafters}
+    model = FIVE["eagle3"].model() | {"drafter": "broken", "drafters": drafters}
     config = {"models": {"team/tiny": model, "other": {"model": str(checkpoint("soft_target"))}}}
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    (folder / "config.yaml").chmod(0o600)
     (folder / "prompts.txt").write_text("\n".join([*PROMPTS, TOO_LONG]))
     words = (
         "-m draftgate tune --config config.yaml --only team/tiny --prompts prompts.txt --raw "
@@ -115,6 +116,13 @@ def test_the_results_name_the_software_and_the_options_that_differ(run):
     assert "engine.max_num_seqs: 8" in (run.out / "report.html").read_text()
 
 
+def test_the_prompts_and_a_private_config_stay_private(run):
+    for name in ("reference.json", "draftgate.yaml"):
+        assert (run.out / name).stat().st_mode & 0o777 == 0o600
+    for name in ("results.json", "report.html"):
+        assert PROMPTS[2] not in (run.out / name).read_text()
+
+
 def test_the_written_config_serves_the_winner_and_keeps_the_other_models(run):
     written = yaml.safe_load((run.out / "draftgate.yaml").read_text())
     assert set(written["models"]) == {"team/tiny", "other"}
@@ -124,3 +132,22 @@ def test_the_written_config_serves_the_winner_and_keeps_the_other_models(run):
         assert entry["drafter"] == winner.drafter
         assert entry["num_speculative_tokens"] == (winner.length or 0)
         assert gateway.text("abc", 20) == greedy_text("abc", 20)
+
+
+@pytest.mark.latest_only
+def test_a_lossy_drafter_is_ruled_out_however_much_it_accepts(tmp_path):
+    lossy = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [1.0, 1.0]}
+    config = {"models": {"tiny": FIVE["eagle3"].model(**lossy)}}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    words = (
+        "-m draftgate tune --config config.yaml --out out --lengths 2 --concurrency 1 "
+        "--repeats 2 --max-tokens 8 --seconds 0.1"
+    )
+    command = [sys.executable, *words.split()]
+    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "eagle3 failed the output check" in done.stdout
+    results = read_results(tmp_path / "out" / "results.json")
+    assert (results.summary[0].acceptance_rate, results.recommendation.drafter) == (1, "none")
+    written = yaml.safe_load((tmp_path / "out" / "draftgate.yaml").read_text())
+    assert written["models"]["tiny"]["drafter"] == "none"

@@ -116,3 +116,8 @@ def test_built_in_prompts_and_shortened_answers_are_owned_up_to():
     built_in, shortened = cautions_of_method(results)
     assert "--prompts" in built_in
     assert "24 tokens" in shortened
+
+
+def test_an_unsteady_baseline_is_pointed_out():
+    (caution,) = cautions_of_method(run_of(baseline=[100, 55, 98]))
+    assert "from 55.0 to 100.0 tokens/s" in caution

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import stat
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -14,7 +15,7 @@ from draftgate.config.schema import NONE, Config
 from draftgate.drafters.plan import name_drafters
 from draftgate.errors import ConfigError
 from draftgate.tuning import machine, options
-from draftgate.tuning.arms import only_model, plan_arm, with_winner
+from draftgate.tuning.arms import only_model, plan_arm, require_baseline, with_winner
 from draftgate.tuning.folder import CONFIG, REPORT, RESULTS, Folder, open_folder
 from draftgate.tuning.options import ON_CPU, ON_GPU, number, numbers
 from draftgate.tuning.progress import say
@@ -33,13 +34,15 @@ def run(argv: list[str]) -> int:
     args, loaded = arguments.parse(_parser(), argv)
     config = name_drafters(loaded.config)
     _, model = only_model(config)
+    require_baseline(config)
     if not model.drafters:
         raise ConfigError(
             "there is no drafter to measure. Declare some under `drafters:`, or add --drafter "
             f"ngram or --spec-model ID. `draftgate recipes {model.model}` lists published ones"
         )
-    if args.config and args.config.expanduser().resolve() == (args.out / CONFIG).resolve():
-        raise ConfigError(f"--out would overwrite your config, {args.config}. Choose another")
+    file = args.config.expanduser() if args.config else None
+    if file and file.resolve() == (args.out / CONFIG).resolve():
+        raise ConfigError(f"--out would overwrite your config, {file}. Choose another")
     sample = load_sample(args.prompts)
     if sample.source is None:
         say(f"Warning: {BUILT_IN_WARNING}")
@@ -49,7 +52,9 @@ def run(argv: list[str]) -> int:
         max_tokens=options.effort_for(planned.hardware).check_tokens,
         seconds=planned.workload.seconds,
     )
-    whole = _with_other_models(config, args.config)
+    whole = _with_other_models(config, file)
+    # A config that others may not read probably holds a token under `env`.
+    private = file is not None and not file.stat().st_mode & stat.S_IROTH
     with open_folder(args.out) as folder:
         results = folder.resume(planned)
         if done := sum(len(arm.measurements) for arm in results.arms):
@@ -59,10 +64,11 @@ def run(argv: list[str]) -> int:
         except KeyboardInterrupt:
             say(f"Interrupted. {args.out / RESULTS} is kept: the same command resumes the run.")
             raise
-        _conclude(results, whole, folder)
+        folder.write(CONFIG, to_yaml(_conclude(results, whole, folder)), private=private)
+        serve = f"draftgate serve --config {shlex.quote(str(args.out / CONFIG))}"
+        folder.write(REPORT, render_report(results, serve))
     print(tune_table(results))
-    print(f"\nReport: {args.out / REPORT}")
-    print(f"Serve:  draftgate serve --config {shlex.quote(str(args.out / CONFIG))}")
+    print(f"\nReport: {args.out / REPORT}\nServe:  {serve}")
     return 1 if all(arm.error for arm in results.drafters) else 0
 
 
@@ -147,17 +153,16 @@ def _plan(args: argparse.Namespace, config: Config, sample: Sample) -> Results:
 def _with_other_models(config: Config, file: Path | None) -> Config:
     """The models that --only left out belong in the written config too."""
     with suppress(ConfigError):  # A flat file may name no model.
-        models = load([], {}, file.expanduser()).config.models if file else {}
+        models = load([], {}, file).config.models if file else {}
         if config.models.keys() <= models.keys():
             return config.model_copy(update={"models": models | config.models})
     return config
 
 
-def _conclude(results: Results, config: Config, folder: Folder) -> None:
+def _conclude(results: Results, config: Config, folder: Folder) -> Config:
+    """Saves the choice, and gives the config that serves it."""
     results.summary = summarise(results)
     results.recommendation = winner = recommend(results)
     folder.save(results)
     model = with_winner(config.models[results.name], results.arm(winner.drafter), winner)
-    tuned = config.model_copy(update={"models": config.models | {results.name: model}})
-    folder.write(CONFIG, to_yaml(tuned))
-    folder.write(REPORT, render_report(results))
+    return config.model_copy(update={"models": config.models | {results.name: model}})

@@ -11,7 +11,7 @@ from draftgate.config.schema import NONE, Config
 from draftgate.drafters.plan import name_drafters, plan_drafter
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.tuning import machine, options, verification
-from draftgate.tuning.arms import alone, only_model
+from draftgate.tuning.arms import alone, only_model, require_baseline
 from draftgate.tuning.client import Client
 from draftgate.tuning.options import ON_CPU, ON_GPU, number
 from draftgate.tuning.progress import say
@@ -27,6 +27,7 @@ def run(argv: list[str]) -> int:
     args, loaded = arguments.parse(_parser(), argv)
     config = name_drafters(loaded.config)
     name, model = only_model(config)
+    require_baseline(config)
     if model.drafter == NONE:
         choices = ", ".join(model.drafters) or "a method, such as ngram"
         raise ConfigError(f"no drafter is selected. Add --spec-model ID, or --drafter: {choices}")

@@ -26,6 +26,15 @@ def only_model(config: Config) -> tuple[str, Model]:
     return next(iter(config.models.items()))
 
 
+def require_baseline(config: Config) -> None:
+    name, model = only_model(config)
+    if plan_drafter(name, model, NONE).speculation:
+        raise ConfigError(
+            f"{model.model} brings its own drafter, so there is no baseline to compare with. Name "
+            "the model that it was trained for, and give this one with --spec-model"
+        )
+
+
 def plan_arm(config: Config, drafter: str, lengths: tuple[int, ...] | None) -> Arm:
     """What to measure for a drafter: `lengths`, or else those that its `auto` would try."""
     name, model = only_model(config)
@@ -33,7 +42,11 @@ def plan_arm(config: Config, drafter: str, lengths: tuple[int, ...] | None) -> A
         identity = [model.model, model.engine, model.env, model.devices]
         return Arm(name=NONE, method=NONE, digest=_digest(identity), lengths=[0])
     declared = model.drafters[drafter]
-    plan = plan_drafter(name, model, drafter)
+    own, on_auto = (
+        declared.num_speculative_tokens,
+        _with(model, drafter, num_speculative_tokens=AUTO),
+    )
+    plan = plan_drafter(name, model if isinstance(own, int) else on_auto, drafter)
     arm = Arm(
         name=drafter,
         method=declared.method or "unknown",
@@ -43,9 +56,7 @@ def plan_arm(config: Config, drafter: str, lengths: tuple[int, ...] | None) -> A
     if plan.speculation is None or plan.errors:
         return arm  # Its start will fail, and say why.
     if not lengths:
-        on_auto = _with(model, drafter, num_speculative_tokens=AUTO)
         offered = plan_drafter(name, on_auto, drafter).speculation
-        own = plan.speculation.length
         lengths = (*(offered.candidates if offered else ()), own if isinstance(own, int) else 0)
     arm.method = plan.speculation.method
     arm.speculative_config = plan.speculation.vllm_config

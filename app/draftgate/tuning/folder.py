@@ -66,13 +66,15 @@ class Folder:
             return None  # The baseline can record it again.
 
     def save_reference(self, reference: Reference) -> None:
-        self.write(_REFERENCE, msgspec.json.encode(reference).decode())
+        self.write(_REFERENCE, msgspec.json.encode(reference).decode(), private=True)
 
-    def write(self, name: str, text: str) -> None:
+    def write(self, name: str, text: str, *, private: bool = False) -> None:
         """All or nothing, so that an interruption leaves the last version whole."""
         draft = self.path / f".{name}.tmp"
         try:
             with draft.open("w", encoding="utf-8") as file:
+                if private:
+                    draft.chmod(0o600)
                 file.write(text)
                 file.flush()
                 os.fsync(file.fileno())

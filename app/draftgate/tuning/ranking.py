@@ -18,6 +18,7 @@ from draftgate.tuning.results import (
 from draftgate.tuning.statistics import SMALLEST_DIFFERENCE, speedup, verdict
 
 _SHORT_ANSWER = 128
+_UNSTEADY = 1.4
 
 
 def label(drafter: str, length: Length | None) -> str:
@@ -55,6 +56,14 @@ def cautions_of_method(results: Results) -> list[str]:
             f"Answers were cut to as few as {shortest} tokens to fit the time, so prefill weighs "
             "more than in use. Raise --seconds, or set --max-tokens."
         )
+    for concurrency in workload.concurrency:
+        speeds = [m.tokens_per_second for m in results.baseline.measured(0, concurrency)]
+        if speeds and max(speeds) > _UNSTEADY * min(speeds):
+            cautions.append(
+                f"At concurrency {concurrency} the baseline's own speed ran from {min(speeds):.1f} "
+                f"to {max(speeds):.1f} tokens/s. Unless the prompts differ much in length, the "
+                "machine was busy: measure again when it is idle."
+            )
     return cautions + results.notes
 
 

@@ -24,7 +24,7 @@ class Spread:
     high: float
 
 
-def render_report(results: Results) -> str:
+def render_report(results: Results, serve_command: str) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -35,6 +35,7 @@ def render_report(results: Results) -> str:
     environment.filters |= {"figure": _figure, "compact": _compact, "quote": shlex.quote}
     return environment.get_template("report.html").render(
         results=results,
+        serve_command=serve_command,
         charts=charts,
         ranking=ranking,
         terminal=terminal,

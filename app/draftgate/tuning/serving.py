@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
 
-from draftgate.config.schema import Config
+from draftgate.config.schema import Config, Server
 from draftgate.supervisor.child import GatewayProcess
 from draftgate.tuning.arms import only_model
 from draftgate.tuning.client import Client, connect
@@ -20,7 +20,8 @@ def log_path(folder: Path, drafter: str) -> Path:
 
 def served(config: Config, logs: Path, job: Callable[[Client], Awaitable[Result]]) -> Result:
     name, model = only_model(config)
-    logs.mkdir(parents=True, exist_ok=True)
+    server = Server(log_dir=config.server.log_dir or str(logs.absolute()))
+    config = config.model_copy(update={"server": server})
     with GatewayProcess(config, log_path(logs, model.drafter)) as gateway:
 
         async def run() -> Result:

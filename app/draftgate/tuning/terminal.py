@@ -7,8 +7,6 @@ from draftgate.tuning.progress import printable
 from draftgate.tuning.ranking import against_baseline, baseline_speed, cautions_of_method, times
 from draftgate.tuning.results import Difference, Results, Scenario, Verification
 
-_DIFFERENCES_SHOWN = 3
-
 
 def tune_table(results: Results) -> str:
     streams = results.workload.concurrency
@@ -36,7 +34,7 @@ def tune_table(results: Results) -> str:
         if arm.error:
             lines.append(f"{arm.name}: {arm.error}")
         if arm.verification and not arm.verification.passed:
-            lines += [f"{arm.name}: {line}" for line in faults(arm.verification, 1)]
+            lines += [f"{arm.name}: {line}" for line in faults(arm.verification)]
         if arm.changes:
             options = ", ".join(f"{change.option}={change.value}" for change in arm.changes)
             lines.append(f"{arm.name} differs from the baseline in: {options}")
@@ -55,7 +53,7 @@ def verify_table(drafter: str, verification: Verification) -> str:
         rows.append([s.name, *map(str, counts), str(s.count("divergence")), outcome(s)])
     lines = [_aligned(rows), ""]
     lines += [f"{s.name}: {s.note}" for s in verification.scenarios if s.note]
-    lines += _differences(verification, "tie", 1) + faults(verification, _DIFFERENCES_SHOWN)
+    lines += _differences(verification, "tie") + faults(verification)
     subject = f"{drafter} at length {verification.length}"
     if not verification.passed:
         lines.append(f"FAILED: {subject} does not give the output that the model gives alone.")
@@ -88,16 +86,17 @@ def describe(difference: Difference) -> str:
     )
 
 
-def faults(verification: Verification, most: int) -> list[str]:
+def faults(verification: Verification) -> list[str]:
     errors = [f"error ({s.name}): {s.error}" for s in verification.scenarios if s.error]
-    return errors + _differences(verification, "divergence", most)
+    return errors + _differences(verification, "divergence")
 
 
-def _differences(verification: Verification, verdict: str, most: int) -> list[str]:
+def _differences(verification: Verification, verdict: str) -> list[str]:
+    """The first of each scenario."""
     return [
         f"{verdict} ({scenario.name}): {describe(difference)}"
         for scenario in verification.scenarios
-        for difference in [d for d in scenario.differences if d.verdict == verdict][:most]
+        for difference in [d for d in scenario.differences if d.verdict == verdict][:1]
     ]
 
 
