@@ -232,6 +232,12 @@ def test_only_a_drafter_that_was_never_of_use_is_said_to_stay_off():
     assert not useful.controller.stays_off
 
 
+def test_a_drafter_that_gains_nothing_is_said_to_stay_off_even_if_it_costs_nothing():
+    engine = Engine()
+    engine.run(Traffic(accept=0.001, token_cost=0.0), 4000)
+    assert engine.controller.stays_off
+
+
 @pytest.mark.parametrize(("candidates", "start"), [((3,), 3), ((0, 2), 1), ((), 0)])
 def test_it_needs_a_choice_that_includes_its_start(candidates, start):
     with pytest.raises(ValueError, match="two or more lengths"):

@@ -17,8 +17,8 @@ GAIN_WINDOW = 30.0
 LARGEST_BATCH = 2048
 """No default of vLLM's `max_num_seqs` is larger."""
 ADVICE = (
-    "`auto` has kept this drafter at length 0 nearly all the time, yet it still runs every step "
-    "and holds memory. Select the drafter `none` for this traffic"
+    "`auto` has kept this drafter at length 0, or gained next to nothing from it, nearly all the "
+    "time. Even at 0 it runs every step and holds memory. Select the drafter `none`"
 )
 
 

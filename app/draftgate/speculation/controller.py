@@ -44,6 +44,8 @@ EAGER_WATCH_BUDGET = 0.025
 cost this share of throughput: on calm traffic, and just after a change."""
 WATCH_GAP = 6
 """The fewest steps between them."""
+IDLE_GAIN = 0.03
+"""A gain over length 0 too small to pay for a drafter that runs at length 0 as well."""
 IDLE_MEMORY = 20_000
 IDLE_STEPS = 200
 """Steps that `stays_off` looks back, and the fewest that it needs."""
@@ -109,7 +111,7 @@ class Controller:
 
     @property
     def stays_off(self) -> bool:
-        """Whether length 0 has won nearly all of the time."""
+        """Whether length 0 has won, or as good as tied, nearly all of the time."""
         return self._recent_steps >= IDLE_STEPS and self._recent_idle > 0.9 * self._recent_steps
 
     def choose(self, requests: int) -> int:
@@ -157,9 +159,6 @@ class Controller:
         self._band = band_of(requests)
         steps, self._decided = self._steps - self._decided, self._steps
         self._credit = min(SAVINGS, self._credit + BUDGET * steps)
-        keep = (1 - 1 / IDLE_MEMORY) ** steps
-        self._recent_steps = self._recent_steps * keep + steps
-        self._recent_idle = self._recent_idle * keep + steps * (self.current == 0)
         self._acceptance.refresh(steps, requests)
         curve = self._costs.curve(requests, self._steps)
         probed = self._length != self.current
@@ -168,6 +167,10 @@ class Controller:
         if not self._costs.measured:
             return
         leads = self._leads(curve, requests)
+        idle = self.current == 0 or (0 in leads and leads[0].mean > -IDLE_GAIN)
+        keep = (1 - 1 / IDLE_MEMORY) ** steps
+        self._recent_steps = self._recent_steps * keep + steps
+        self._recent_idle = self._recent_idle * keep + steps * idle
         best = max(leads, key=lambda k: leads[k].mean - CONFIDENCE * leads[k].deviation)
         if leads[best].mean - CONFIDENCE * leads[best].deviation > MARGIN:
             self.current = self._length = best

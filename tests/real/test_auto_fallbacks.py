@@ -1,0 +1,87 @@
+"""Real engines on which `auto` cannot apply, fails, or has nothing to gain."""
+
+import pytest
+
+from tests.harness import environment, serve, wait_for
+from tests.tiny import FIVE, checkpoint, expected_counts, greedy_text
+
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+
+BREAK = """
+import os
+from {module} import {owner} as owner
+
+working = owner.{method}
+
+def failing(*args):
+    if os.path.exists({switch!r}):
+        raise ZeroDivisionError("planted")
+    return working(*args)
+
+owner.{method} = failing
+"""
+
+
+def warnings(gateway):
+    return " ".join(gateway.model()["warnings"])
+
+
+def assert_serves_at(gateway, length):
+    before = gateway.metrics().get("draftgate_draft_tokens_total")
+    assert gateway.text("abc", 30) == greedy_text("abc", 30)
+    drafted = gateway.metrics().get("draftgate_draft_tokens_total") - before
+    assert drafted == sum(expected_counts("eagle3", "abc", 30, length).drafted)
+    assert gateway.model()["num_speculative_tokens"] == length
+    assert gateway.metrics().get("draftgate_proposal_gain_ratio") is None
+
+
+@pytest.mark.latest
+def test_with_the_users_own_scheduler_it_serves_at_the_default_length_and_says_why():
+    model = FIVE["eagle3"].model()
+    model["engine"]["scheduler_cls"] = "vllm.v1.core.sched.scheduler.Scheduler"
+    with serve({"models": {"tiny": model}}) as gateway:
+        assert_serves_at(gateway, 3)
+        assert "`auto` does not apply: `scheduler_cls` is set" in warnings(gateway)
+        assert "`auto` does not apply" in gateway.log
+        assert gateway.change("tiny", num_speculative_tokens=1).status_code == 409
+
+
+@pytest.mark.parametrize(
+    ("module", "owner", "method"),
+    [
+        pytest.param(
+            "draftgate.speculation.controller", "Controller", "choose", marks=pytest.mark.latest
+        ),
+        ("draftgate.engine.steering", "Steering", "decoding"),
+    ],
+)
+def test_after_a_fault_in_our_code_the_engine_carries_on_and_says_so(
+    tmp_path, module, owner, method
+):
+    switch = tmp_path / "fail"
+    code = BREAK.format(module=module, owner=owner, method=method, switch=str(switch))
+    (tmp_path / "sitecustomize.py").write_text(code)
+    path = ":".join(filter(None, [str(tmp_path), environment().get("PYTHONPATH")]))
+    with serve({"models": {"tiny": FIVE["eagle3"].model()}}, env={"PYTHONPATH": path}) as gateway:
+        assert gateway.model()["num_speculative_tokens"] == "auto"
+        core = gateway.engine_core().pid
+        switch.touch()
+        assert gateway.text("mno", 60) == greedy_text("mno", 60)
+        steps = gateway.metrics().get("draftgate_decode_steps_total")
+        assert_serves_at(gateway, 3)
+        assert gateway.metrics().get("draftgate_decode_steps_total") > steps
+        assert "ZeroDivisionError: planted" in warnings(gateway)
+        refusal = gateway.change("tiny", num_speculative_tokens="auto")
+        assert refusal.status_code == 409
+        assert "planted" in refusal.text
+        assert gateway.engine_core().pid == core
+
+
+def test_a_drafter_that_only_costs_is_turned_off_with_the_advice_to_select_none():
+    # This drafter is as large as its target, and seldom right.
+    drafter = {"method": "draft_model", "model": str(checkpoint("soft_target"))}
+    model = FIVE["eagle3"].model() | {"drafter": drafter | {"candidate_lengths": [0, 5]}}
+    with serve({"models": {"tiny": model}}) as gateway:
+        assert gateway.text("abc", 600) == greedy_text("abc", 600)
+        assert gateway.model()["current_length"] == 0
+        assert wait_for(lambda: "Select the drafter `none`" in warnings(gateway))
