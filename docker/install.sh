@@ -24,6 +24,13 @@ python3 -m pip list --format=freeze --exclude draftgate | grep -E "==$version\$"
 python3 -m pip install --no-cache-dir --constraint /tmp/pins.txt /opt/draftgate
 rm /tmp/pins.txt
 
+# The base may lack bytecode, which only root can write: every process would compile these anew.
+# A few of their files are templates that do not compile.
+for package in vllm torch transformers; do
+    folder=$(package_folder $package)
+    [[ -z $folder ]] || python3 -m compileall -qq -j 0 "$folder" || true
+done
+
 groupadd --gid 10001 draftgate
 useradd --uid 10001 --gid draftgate --groups video --no-log-init --no-create-home draftgate
 # Open to all, so that `--user` works too.

@@ -10,8 +10,8 @@ PATH=$tools/bin:$PATH:/usr/sbin
 # Each entry is program:package.
 debian=(buildah:buildah debootstrap:debootstrap promtool:prometheus prometheus:prometheus
     chromium:chromium)
-conda=(helm:kubernetes-helm kube-apiserver:kubernetes-server etcd:etcd
-    docker-compose:docker-compose)
+conda=(helm:kubernetes-helm=4 kube-apiserver:kubernetes-server=1.34 etcd:etcd=3
+    docker-compose:docker-compose=5)
 
 missing() {
     for entry in "$@"; do

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 import yaml
-from cloudcoil.models.keda.v1alpha1 import ScaledObject
-from cloudcoil.models.prometheus_operator.v1 import PrometheusRule, ServiceMonitor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -245,12 +243,22 @@ def test_selectors_match_the_server_and_not_the_test_pod():
     assert monitored.items() <= manifests["service"]["metadata"]["labels"].items()
 
 
-@pytest.mark.parametrize("kind", [ServiceMonitor, PrometheusRule, ScaledObject])
-def test_every_field_of_a_custom_resource_is_in_its_projects_definition(kind):
+@pytest.mark.parametrize(
+    ("api", "name"),
+    [
+        ("prometheus_operator.v1", "ServiceMonitor"),
+        ("prometheus_operator.v1", "PrometheusRule"),
+        ("keda.v1alpha1", "ScaledObject"),
+    ],
+)
+def test_every_field_of_a_custom_resource_is_in_its_projects_definition(api, name):
     """cloudcoil generates these classes from each project's CustomResourceDefinitions."""
-    manifest = render(EVERYTHING)[kind.__name__.lower()]
+    kind = getattr(importlib.import_module(f"cloudcoil.models.{api}"), name)
+    manifest = render(EVERYTHING)[name.lower()]
     parsed = kind.model_validate(manifest, extra="forbid", strict=True, by_name=False)
     assert parsed.model_dump(by_alias=True, exclude_unset=True) == manifest
+    with pytest.raises(ValueError, match=r"spec\.typo"):
+        kind.model_validate(manifest | {"spec": manifest["spec"] | {"typo": 1}}, extra="forbid")
 
 
 def test_keda_owns_the_replica_count():

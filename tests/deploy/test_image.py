@@ -2,7 +2,7 @@ import json
 import os
 import shutil
 import signal
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import yaml
 from tests import tiny
 
 from . import standin
-from .tools import Failed, background, eventually, free_port
+from .tools import Failed, background, eventually, free_port, run
 
 pytestmark = [
     pytest.mark.deploy,
@@ -33,6 +33,7 @@ class Container:
     def __post_init__(self):
         self.config = self.buildah.config(standin.IMAGE)
         self.root = Path(self.buildah("mount", self.name))
+        self.undo = ExitStack()
 
     def run(self, *command, options=()):
         return self.buildah("run", *options, self.name, "--", *command)
@@ -49,9 +50,17 @@ class Container:
         return True
 
     def add(self, files):
+        """Writes files until the end of the test."""
         for path, text in files.items():
             file = self.root / path.lstrip("/")
-            file.parent.mkdir(parents=True, exist_ok=True)
+            for folder in reversed(file.parents):
+                if not folder.exists():
+                    folder.mkdir()
+                    self.undo.callback(shutil.rmtree, folder)
+            if file.exists():
+                self.undo.callback(file.write_bytes, file.read_bytes())
+            else:
+                self.undo.callback(file.unlink)
             file.write_text(text)
 
 
@@ -77,10 +86,19 @@ def made_from(buildah, image):
         buildah("rm", name)
 
 
-@pytest.fixture
-def container(buildah):
+@pytest.fixture(scope="module")
+def shared_container(buildah):
     with made_from(buildah, standin.IMAGE) as container:
         yield container
+
+
+@pytest.fixture
+def container(shared_container):
+    """One container, cleaned after each test: under vfs, a new one is a copy of gigabytes."""
+    with shared_container.undo:
+        yield shared_container
+    written = ["/cache", "/home/draftgate", "/tmp"]
+    shared_container.run("find", *written, "-mindepth", "1", "-delete", options=["--user=root"])
 
 
 def test_the_image_adds_draftgate_and_changes_no_package_of_its_base(buildah, container):
@@ -194,3 +212,50 @@ def test_aiter_gets_a_writable_twin_and_path_only_open_folders(container):
         prebuilt, path = container.start().split()
         assert prebuilt == f"{jit}/prebuilt.so"
         assert path.startswith("/usr/local/sbin:")
+
+
+def test_an_orphan_is_reaped(container):
+    orphan_one = """#!/bin/sh -e
+        orphan=$(sh -c 'sleep 1 >/dev/null & echo $!')
+        cat "/proc/$(awk '/PPid/ {print $2}' "/proc/$orphan/status")/comm"
+        for _ in $(seq 100); do test -e "/proc/$orphan" || exit 0; sleep 0.1; done
+        exit 1
+    """
+    container.add({"/usr/local/bin/draftgate": orphan_one})
+    assert container.start() == "tini"
+
+
+# In the gateway's place: listens, and runs the health check against itself.
+LISTENER = """#!/usr/bin/env python3
+import socket, ssl, subprocess, sys, threading
+from http.server import BaseHTTPRequestHandler
+
+class Ready(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response_only(200 if self.path == "/ready" else 404)
+        self.end_headers()
+
+if sys.argv[2] == "uds":
+    listener = socket.create_server("/tmp/gateway.sock", family=socket.AF_UNIX)
+else:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain("/etc/gateway.pem")
+    listener = context.wrap_socket(socket.create_server(("127.0.0.1", 0)), server_side=True)
+
+def answer():
+    while True:
+        try:
+            Ready(*listener.accept(), None)
+        except ssl.SSLError:
+            pass
+
+threading.Thread(target=answer, daemon=True).start()
+print(subprocess.call(sys.argv[3:]))
+"""
+
+
+@pytest.mark.parametrize("transport", ["tls", "uds"])
+def test_the_health_check_finds_a_gateway_behind_tls_or_on_a_socket(container, transport):
+    pem = run("openssl", "req", "-x509", "-nodes", "-subj=/CN=llm.example", "-keyout=/dev/stdout")
+    container.add({"/usr/local/bin/draftgate": LISTENER, "/etc/gateway.pem": pem})
+    assert container.start(transport, *container.config["Healthcheck"]["Test"][1:]) == "0"
