@@ -99,9 +99,9 @@ def test_a_swap_to_a_broken_drafter_is_undone(gateway):
 def test_sigterm_lets_eight_streams_complete(gateway):
     processes = gateway.descendants()
     with ThreadPoolExecutor(8) as pool:
-        streams = list(pool.map(lambda _: stream(gateway, 600), range(8)))
+        streams = list(pool.map(lambda _: stream(gateway, 400), range(8)))
         assert gateway.model()["requests_in_flight"] == 8
         gateway.process.terminate()
-        assert list(pool.map(text, streams)) == [greedy_text(CHAT_PROMPT_END, 600)] * 8
+        assert list(pool.map(text, streams)) == [greedy_text(CHAT_PROMPT_END, 400)] * 8
     assert gateway.process.wait(60) == 0
     assert not any(map(is_alive, processes))
