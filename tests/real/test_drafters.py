@@ -11,8 +11,9 @@ import pytest
 
 from tests.harness import OTHER_VLLM, Gateway, Metrics, serve, wait_for
 from tests.tiny import ENGINE, FIVE, Counts, Pair, checkpoint, expected_counts, greedy_text
+from tests.tiny.oracle import SUFFIX_SETTINGS
 
-pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest]
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 NAME = "tiny"
 LENGTH = 3
@@ -21,14 +22,18 @@ TOKENS = 32
 PROMPTS = ["ab-cde-fghi-jklmno-pq-rstuv-wxyz z", "hello", "1 + 1 = ", "naïve café", "long " * 60]
 LONG = 4000  # tokens: a request that is still running when a test has finished with it
 
+DRAFT_MODEL = Pair("draft_model", "target", "draft_model")
 SUFFIX = Pair("suffix", "target")
 STEERED = [
-    *(pytest.param((pair, True), id=method) for method, pair in FIVE.items()),
+    *(
+        pytest.param((pair, True), id=method, marks=pytest.mark.latest)
+        for method, pair in FIVE.items()
+    ),
     pytest.param((SUFFIX, True), id="suffix", marks=pytest.mark.latest_only),
 ]
 FIXED = [
     pytest.param((FIVE["eagle3"], False), id="eagle3-fixed"),
-    pytest.param((Pair("draft_model", "target", "draft_model"), False), id="draft_model-fixed"),
+    pytest.param((DRAFT_MODEL, False), id="draft_model-fixed", marks=pytest.mark.latest),
 ]
 
 
@@ -50,7 +55,7 @@ def served(request):
     if steered:
         settings["candidate_lengths"] = [0, 1, 2, 3]
     if pair is SUFFIX:
-        settings["suffix_decoding_max_cached_requests"] = 0
+        settings |= SUFFIX_SETTINGS
     model = pair.model(**settings)
     model["engine"]["max_model_len"] = 4096
     with serve({"server": {"metrics_window": 600}, "models": {NAME: model}}) as gateway:
@@ -127,7 +132,8 @@ def idle_metrics(gateway):
 
 
 def set_length(gateway, length):
-    assert gateway.change(NAME, num_speculative_tokens=length).status_code == 200
+    response = gateway.change(NAME, num_speculative_tokens=length)
+    assert response.status_code == 200, response.text
 
 
 def assert_batch_is_exact(served):
@@ -256,6 +262,7 @@ def test_each_target_alone_writes_the_expected_text(target):
         assert gateway.metrics().get("draftgate_acceptance_rate") is None
 
 
+@pytest.mark.latest
 def test_a_drafter_that_predicts_nothing_serves_with_a_warning():
     model = Pair("eagle3", "target", "useless").model(num_speculative_tokens=LENGTH)
     with serve({"models": {NAME: model}}) as gateway:
@@ -266,6 +273,7 @@ def test_a_drafter_that_predicts_nothing_serves_with_a_warning():
         assert gateway.metrics().get("draftgate_acceptance_rate") == 0
 
 
+@pytest.mark.latest
 def test_dspark_without_the_interpreter_is_refused_with_the_reason():
     model = FIVE["dspark"].model() | {"env": {}}
     without = {"DRAFTGATE_TRITON_INTERPRETER": ""}

@@ -26,6 +26,9 @@ HOLES = {
 # DFlash fills each place in its block from the token this far back, read from its KV cache.
 DFLASH_REACH = 4
 
+# No memory of other requests, and short matches, which the interpreter finds sooner.
+SUFFIX_SETTINGS = {"suffix_decoding_max_cached_requests": 0, "suffix_decoding_max_tree_depth": 4}
+
 # soft_target: the probability of each next letter, given the last.
 SOFT_TABLE = {
     "a": {"a": 0.2, "b": 0.5, "c": 0.3},
@@ -59,13 +62,13 @@ def guess(drafter, index):
     return (index + CYCLE // 2 if letter(index) in HOLES[drafter] else index) % CYCLE
 
 
-def suffix_proposal(tokens, length, depth=24):
-    """Suffix decoding on vLLM 0.35, with no memory of other requests.
+def suffix_proposal(tokens, length):
+    """Suffix decoding on vLLM 0.35, under SUFFIX_SETTINGS.
 
     It copies what followed the latest longest match, and fills up with the last token.
     """
     found = b""
-    for size in range(1, depth + 1):
+    for size in range(1, SUFFIX_SETTINGS["suffix_decoding_max_tree_depth"] + 1):
         start = tokens[:-1].rfind(tokens[-size:])
         if start >= 0:
             found = tokens[start + size :][:length]
