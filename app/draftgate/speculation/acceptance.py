@@ -9,7 +9,7 @@ from typing import NamedTuple
 from draftgate.speculation.changes import ChangeDetector
 from draftgate.speculation.step import Step
 
-MEMORY = 2000
+MEMORY = 5000
 """Steps over which evidence fades while the traffic stays the same."""
 PRIOR_WEIGHT = 2.0
 """Requests' worth of belief that a position is accepted as often as the one before it."""

@@ -28,13 +28,15 @@ SAVINGS = 4.0
 """The most unspent budget that is kept, in steps."""
 LEAST_LOSS = 0.03
 """What a probe's step is charged even if it looks free."""
-HORIZON = 400
+HORIZON = 600
 LEAST_HORIZON = 30
 """Steps over which a probe must pay for itself: on calm traffic, and just after a change."""
 LOOK_AHEAD = 12
 """Probes are valued by what this many of their steps would teach."""
-FAR_OFF = 0.1
-"""The chance that an estimate is three times as uncertain as it seems."""
+FAR_OFF = 0.012
+UNTRIED_FAR_OFF = 0.2
+"""The chance that an estimate is three times as uncertain as it seems, and the same for a length
+that has not been probed in this band of batch sizes."""
 BASELINE_DOUBT = 0.05
 """Length 0 is timed until its cost is known this well, for the gain ratio."""
 
@@ -44,7 +46,7 @@ EAGER_WATCH_BUDGET = 0.025
 cost this share of throughput: on calm traffic, and just after a change."""
 WATCH_GAP = 6
 """The fewest steps between them."""
-IDLE_GAIN = 0.03
+IDLE_GAIN = 0.05
 """A gain over length 0 too small to pay for a drafter that runs at length 0 as well."""
 IDLE_MEMORY = 20_000
 IDLE_STEPS = 200
@@ -60,6 +62,7 @@ class _Lead(NamedTuple):
     """Its step's time, in steps of the current length."""
     noise: float
     """The variance of what one step of it measures."""
+    far_off: float
 
     @property
     def loss(self) -> float:
@@ -69,7 +72,7 @@ class _Lead(NamedTuple):
     @property
     def promise(self) -> float:
         """The gain expected from some probes, allowing that the estimate may be far off."""
-        return self._gain(self.deviation) + FAR_OFF * self._gain(3 * self.deviation)
+        return self._gain(self.deviation) + self.far_off * self._gain(3 * self.deviation)
 
     def _gain(self, deviation: float) -> float:
         learned = deviation**2 / sqrt(deviation**2 + self.noise / LOOK_AHEAD)
@@ -106,6 +109,7 @@ class Controller:
         # The latest step with a decision, a draft, a timing without prefill, and a change.
         self._decided = self._drafted_at = self._clean_at = self._calm_since = 0
         self._credit = SAVINGS
+        self._tried: set[tuple[int, int]] = set()
         self._timed_plain = False
         self._recent_steps = self._recent_idle = 0.0
 
@@ -189,6 +193,7 @@ class Controller:
             length, worthwhile = 0, True
         if worthwhile and self._credit > 0:
             self._credit -= leads[length].loss * steps
+            self._tried.add((self._band, length))
             self._length, self._remaining = length, steps
         elif self.current == 0:
             length = min(leads, key=lambda k: leads[k].loss)
@@ -215,7 +220,8 @@ class Controller:
                 doubt += theirs.bias + ours.bias + curve.doubt(point, our_point)
                 mean = log(theirs.tokens / ours.tokens * our_cost / cost)
                 noise = curve.noise + theirs.spread / theirs.tokens**2 / requests
-                leads[length] = _Lead(mean, sqrt(doubt) + 1e-6, cost / our_cost, noise)
+                far_off = FAR_OFF if (self._band, length) in self._tried else UNTRIED_FAR_OFF
+                leads[length] = _Lead(mean, sqrt(doubt) + 1e-6, cost / our_cost, noise, far_off)
         return leads
 
 

@@ -9,7 +9,7 @@ from operator import mul, sub
 # Standard deviations of log(seconds).
 LEVEL_DRIFT = 0.01
 """Per step, of all lengths together: contexts grow, and the machine has other work."""
-SHAPE_DRIFT = 0.0006
+SHAPE_DRIFT = 0.0003
 """Per step, of one length against the others."""
 FIRST_NOISE = 0.08
 LEAST_NOISE = 0.02

@@ -1,0 +1,51 @@
+"""Prints, as JSON, the vLLM config that `Lengths.prepare` leads to for each case. Loads no weights.
+
+python -m tests.real.auto_probe CASES_JSON
+"""
+
+import asyncio
+import json
+import sys
+from types import SimpleNamespace
+
+from draftgate.engine import hooks
+
+hooks.install()
+
+from vllm.engine.arg_utils import AsyncEngineArgs  # noqa: E402
+from vllm.usage.usage_lib import UsageContext  # noqa: E402
+from vllm.v1.core.sched.scheduler import Scheduler  # noqa: E402
+from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup  # noqa: E402
+
+from draftgate.config.launch import Launch, Speculation  # noqa: E402
+from draftgate.engine.lengths import Lengths  # noqa: E402
+from draftgate.engine.options import parse_options  # noqa: E402
+
+
+def probe(model, options, speculation, per_request=False, older_scheduler=False, configure=True):
+    launch = Launch.model_construct(
+        speculation=speculation and Speculation(**speculation), per_request_length=per_request
+    )
+    args = parse_options(model, options)
+    args.speculative_config = speculation and dict(speculation["vllm_config"])
+    lengths = Lengths(launch)
+    if older_scheduler:
+        for name, member in list(vars(Scheduler).items()):
+            if "dynamic_sd_lookup" in getattr(getattr(member, "__code__", None), "co_names", ()):
+                delattr(Scheduler, name)
+    lengths.prepare(args)
+    found = {"scheduler": args.scheduler_cls, "asked": dict(args.speculative_config or {})}
+    config = SimpleNamespace(speculative_config=SimpleNamespace(**found["asked"]))
+    if configure:
+        engine_args = AsyncEngineArgs.from_cli_args(args)
+        config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        drafter, largest = config.speculative_config, config.scheduler_config.max_num_seqs
+        if table := drafter and drafter.num_speculative_tokens_per_batch_size:
+            lookup = build_dynamic_sd_schedule_lookup(table, largest, config.num_speculative_tokens)
+            found["lookup"] = lookup[1:]
+    asyncio.run(lengths.attach(SimpleNamespace(vllm_config=config, engine_core=None)))
+    return found | asyncio.run(lengths.read())[0].model_dump()
+
+
+if __name__ == "__main__":
+    print(json.dumps({name: probe(**case) for name, case in json.loads(sys.argv[1]).items()}))

@@ -1,0 +1,131 @@
+"""What `auto` asks of vLLM, as vLLM's own parser and config read it. No engine starts."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness import OTHER_VLLM, ROOT, environment
+from tests.tiny import FIVE, checkpoint
+
+pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest]
+
+TABLE = "num_speculative_tokens_per_batch_size"
+CANDIDATES = [0, 1, 3, 7]
+
+
+def case(length="auto", candidates=CANDIDATES, keys=None, options=None, **rest):
+    speculation = {
+        "method": "eagle3",
+        "learned": True,
+        "vllm_config": FIVE["eagle3"].drafter(**keys or {}),
+        "length": length,
+        "default_length": 3,
+        "candidates": candidates,
+    }
+    options = {"max_model_len": 256, "enforce_eager": True, **(options or {})}
+    model = str(checkpoint("target"))
+    return {"model": model, "options": options, "speculation": speculation, **rest}
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    experts = tmp_path_factory.mktemp("experts")
+    config = json.loads((checkpoint("target") / "config.json").read_text())
+    config |= {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
+    (experts / "config.json").write_text(json.dumps(config | {"num_experts": 4}))
+    parallel = {"data_parallel_size": 2}
+    specialized = {"additional_config": {"decode_backend": "latency_specialized"}}
+    own = tmp_path_factory.mktemp("own")
+    config = json.loads((checkpoint("eagle3") / "config.json").read_text())
+    (own / "config.json").write_text(json.dumps(config | {"n_predict": 2}))
+    cases = {
+        "auto": case(),
+        "few sequences": case(options={"max_num_seqs": 10}),
+        "fixed": case(5, []),
+        "fixed, lowered": case(5, [], per_request=True),
+        "left to vllm": case(None, [], keys={"model": str(own)}),
+        "no drafter": case(per_request=True) | {"speculation": None},
+        "table": case(keys={TABLE: [[1, 4, 3], [5, 8, 1]]}),
+        "dense ranks": case(options=parallel),
+        "expert ranks": case(options=parallel, configure=False) | {"model": str(experts)},
+        "ray ranks": case(options=parallel | {"data_parallel_backend": "ray"}, configure=False),
+        "adaptive": case(keys={"enable_adaptive_verification": True}, configure=False),
+        "monokernel": case(
+            options={"monokernel": True} if OTHER_VLLM else specialized,
+            per_request=True,
+            configure=False,
+        ),
+        # Last, since it takes methods from vLLM's scheduler.
+        "no hook": case(older_scheduler=True, configure=False),
+    }
+    command = [sys.executable, "-m", "tests.real.auto_probe", json.dumps(cases)]
+    run = subprocess.run(command, env=environment(), cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("name", ["auto", "few sequences"])
+def test_every_candidate_is_declared_near_the_largest_batch_so_that_it_gets_graphs(found, name):
+    assert sorted(found[name]["lookup"][-len(CANDIDATES) :]) == CANDIDATES
+    assert set(found[name]["lookup"]) == set(CANDIDATES)
+    assert found[name]["asked"]["num_speculative_tokens"] == 7
+
+
+def test_a_fixed_length_installs_nothing(found):
+    assert found["fixed"]["asked"] == FIVE["eagle3"].drafter(num_speculative_tokens=5)
+    assert found["fixed"]["scheduler"] is None
+    assert (found["fixed"]["setting"], found["fixed"]["notes"]) == (5, [])
+
+
+def test_per_request_lengths_alone_need_the_scheduler_but_no_table(found):
+    assert found["fixed, lowered"]["asked"] == found["fixed"]["asked"]
+    assert found["fixed, lowered"]["scheduler"]
+
+
+def test_a_length_left_to_vllm_is_read_back(found):
+    assert "num_speculative_tokens" not in found["left to vllm"]["asked"]
+    assert found["left to vllm"]["setting"] == 2  # the checkpoint's n_predict
+
+
+def test_no_drafter_is_length_0(found):
+    assert (found["no drafter"]["setting"], found["no drafter"]["scheduler"]) == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("table", TABLE),
+        ("expert ranks", "deadlock"),
+        ("ray ranks", "start elsewhere"),
+        ("adaptive", "enable_adaptive_verification"),
+        ("monokernel", "monokernel"),
+        ("no hook", "dynamic_sd_lookup"),
+    ],
+)
+def test_where_auto_cannot_apply_the_default_length_is_fixed_and_a_note_says_why(
+    found, name, reason
+):
+    assert (found[name]["setting"], found[name]["candidates"]) == (3, [])
+    assert found[name]["scheduler"] is None
+    assert name == "table" or TABLE not in found[name]["asked"]
+    assert found[name]["notes"][0].startswith("`auto` does not apply")
+    assert reason in found[name]["notes"][0]
+
+
+def test_the_users_own_table_is_kept(found):
+    assert found["table"]["lookup"][:6] == [3, 3, 3, 3, 1, 1]
+
+
+def test_a_note_says_when_requests_cannot_lower_their_length_either(found):
+    assert "`per_request_length` does not apply" in found["monokernel"]["notes"][1]
+
+
+def test_a_dense_models_ranks_get_auto_only_where_vllm_keeps_the_table(found):
+    ranks = found["dense ranks"]
+    if OTHER_VLLM:
+        assert set(ranks["lookup"]) == set(CANDIDATES)
+    else:
+        assert ranks["setting"] == 3
+        assert "deadlock" in ranks["notes"][0]
