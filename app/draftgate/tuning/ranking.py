@@ -163,7 +163,7 @@ def _why_none(ranked: list[Summary]) -> str:
     closest = f"The best, {label(best.drafter, best.length)}, runs at {times(best.speedup)}"
     if best.verdict == "slower":
         return f"No drafter beats none. {closest}."
-    worthwhile = best.speedup.value >= SMALLEST_DIFFERENCE
+    worthwhile = (best.speedup.high or best.speedup.value) >= SMALLEST_DIFFERENCE
     advice = " More --repeats may settle it." if worthwhile else ""
     return f"No drafter clearly beats none. {closest}: a tie.{advice}"
 
