@@ -42,6 +42,12 @@ def test_a_request_that_kills_the_engine_twice_is_not_tried_again(gateway, tmp_p
     assert len(tries.read_text().split()) == 2
 
 
+def test_a_request_that_kills_the_engine_spares_its_neighbours_second_try(gateway):
+    with in_flight(gateway, 3, model="m", max_tokens=20, delay=0.05) as neighbours:
+        assert code(ask(gateway, model="m", act="crash")) == (502, "engine_failed_twice")
+        assert [neighbour.result().status_code for neighbour in neighbours] == [200] * 3
+
+
 def test_an_error_of_a_healthy_engine_is_passed_on_without_a_second_try(gateway, tmp_path):
     response = ask(gateway, model="m", act="error", tries=str(tmp_path / "tries"))
     assert response.status_code == 500

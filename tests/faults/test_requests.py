@@ -125,12 +125,21 @@ def test_a_client_that_leaves_frees_its_engine_slot(gateway, stream):
 def test_a_client_that_stops_reading_costs_little_memory_and_is_dropped(gateway):
     memory = psutil.Process(gateway.process.pid).memory_info
     before = memory().rss
-    with raw(gateway, post({"model": "m", "stream": True, "size": 2**16, "max_tokens": 10**5})):
+    flood = post({"model": "m", "stream": True, "size": 2**16, "max_tokens": 10**5})
+    with raw(gateway, flood) as slow:
         wait_for(lambda: gateway.model("m")["requests_in_flight"] == 1)
         time.sleep(1)
         assert len(events(ask(gateway, model="m", stream=True, max_tokens=5))) == 6
         assert memory().rss - before < 20 * 2**20
         wait_for(lambda: gateway.model("m")["requests_in_flight"] == 0)
+        held = psutil.Process(gateway.process.pid).net_connections("tcp")
+        assert slow.getsockname() not in [connection.raddr for connection in held]
+    assert "without completing" not in gateway.log
+
+
+def test_a_connection_that_sends_half_a_head_is_dropped(gateway):
+    with raw(gateway, b"GET /live HTTP/1.1\r\nHo") as connection:
+        assert connection.recv(100) == b""
 
 
 def test_a_body_that_never_arrives_times_out(gateway):

@@ -1,4 +1,6 @@
+import json
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,16 @@ def test_sigterm_lets_streams_finish_and_leaves_nothing():
             assert [len(events(stream.result())) for stream in streams] == [41] * 8
         assert gateway.process.wait(30) == 0
         assert gone()
+
+
+def test_sigterm_waits_for_a_slow_reader_of_a_finished_answer():
+    with serve() as gateway:
+        body = {"act": "echo", "prompt": "x" * 2**24}
+        with gateway.http.stream("POST", "/v1/completions", json=body) as response:
+            gateway.process.terminate()
+            time.sleep(2)
+            assert json.loads(response.read())["body"]["prompt"] == body["prompt"]
+        assert gateway.process.wait(30) == 0
 
 
 @pytest.mark.parametrize(("grace", "signals"), [(0.3, 1), (600, 2)])

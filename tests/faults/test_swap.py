@@ -53,7 +53,9 @@ def test_a_swap_drains_old_requests_and_holds_new_ones(gateway):
 def test_a_failed_swap_brings_the_old_drafter_back_and_says_why(gateway):
     response = gateway.change("m", drafter="broken")
     assert code(response) == (502, "swap_failed")
-    assert "bad weights" in response.json()["error"]["message"]
+    assert (
+        "'first' serves now. Cause: ValueError: bad weights" in response.json()["error"]["message"]
+    )
     view = gateway.model()
     assert (view["state"], view["drafter"], view["fallback"]) == ("ready", "first", False)
     assert view["last_swap"]["outcome"] == "failed"
@@ -113,6 +115,7 @@ def test_a_crash_during_the_drain_sends_its_requests_to_the_new_engine(gateway, 
         wait_state(gateway, "draining")
         gateway.engines()[0].kill()
         assert served_by(request.result()) == "none"
+    assert "SIGKILL" in gateway.model()["last_error"]
 
 
 def test_a_swap_that_cannot_drain_is_called_off(gateway):

@@ -15,6 +15,15 @@ pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 SMALL = ("--max-model-len", "1k", "--kv_cache_memory_bytes=268435456")
 
 
+MIDDLEWARE = """
+from starlette.responses import Response
+
+async def check(request, call_next):
+    allowed = "x-pass" in request.headers or request.url.path in ("/metrics", "/v1/models")
+    return await call_next(request) if allowed else Response(status_code=403)
+"""
+
+
 def adapter(folder):
     """A LoRA adapter that changes nothing."""
     width = json.loads((checkpoint("target") / "config.json").read_text())["hidden_size"]
@@ -35,9 +44,13 @@ def test_a_vllm_serve_line_keeps_its_meaning_and_nothing_survives_sigkill(tmp_pa
         *("--enable-lora", "--lora-modules", f"sql={adapter(tmp_path)}", "--dtype", "bfloat16"),
         *("--override-generation-config.max_new_tokens", 40, "--disable-log-stats"),
     )
-    with serve(None, *line, env={"VLLM_API_KEY": "secret"}) as gateway:
+    (tmp_path / "doorman.py").write_text(MIDDLEWARE)
+    env = {"VLLM_API_KEY": "secret", "PYTHONPATH": str(tmp_path)}
+    with serve(None, *line, "--middleware", "doorman.check", env=env) as gateway:
         assert gateway.http.get("/v1/models").status_code == 401
         gateway.http.headers["Authorization"] = "Bearer secret"
+        assert gateway.http.post("/v1/completions", json={"prompt": "a"}).status_code == 403
+        gateway.http.headers["X-Pass"] = "1"
         assert gateway.http.get("/v1/models/second").json()["max_model_len"] == 1000
         for name, answers_as in (("second", "first"), ("sql", "sql")):
             answer = gateway.complete("a", 50, model=name)

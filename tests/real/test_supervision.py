@@ -101,7 +101,9 @@ def test_sigterm_lets_eight_streams_complete(gateway):
     with ThreadPoolExecutor(8) as pool:
         streams = list(pool.map(lambda _: stream(gateway, 400), range(8)))
         assert gateway.model()["requests_in_flight"] == 8
-        gateway.process.terminate()
+        # To every process, as systemd sends it.
+        for process in (gateway.process, *processes):
+            process.terminate()
         assert list(pool.map(text, streams)) == [greedy_text(CHAT_PROMPT_END, 400)] * 8
     assert gateway.process.wait(60) == 0
     assert not any(map(is_alive, processes))

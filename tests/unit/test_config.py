@@ -176,6 +176,14 @@ def test_the_example_files_load():
     assert [len(load([], {}, file).config.models) for file in examples] == [2, 2]
 
 
+def test_none_added_to_a_line_gives_its_baseline():
+    assert only_model("m --drafter ngram --spec-tokens 3 --drafter none").drafter == "none"
+
+
+def test_sizes_in_dotted_options_are_numbers():
+    assert only_model("m --a.b 1.5k --a.c 2M").engine == {"a": {"b": 1500, "c": 2 * 2**20}}
+
+
 def test_a_flat_vllm_file_means_the_same_as_its_flags(read):
     flat = "model: a/b\nport: 9\nmax-model-len: 5\nserved-model-name: [x]\nspec-method: mtp\n"
     line = "a/b --port 9 --max-model-len 6 --served-model-name x --spec-method mtp"
@@ -193,6 +201,9 @@ def test_a_flat_vllm_file_means_the_same_as_its_flags(read):
         ("m --speculative-config {method:ngram}", "is not JSON"),
         ("m --api-key", "needs a value"),
         ("m --port", "port"),
+        ("m --api-key -secret", "--api-key=KEY"),
+        ("m --allowed-origins [*]", "double quotes"),
+        ("m --spec-method eagle3 --drafter ngram", "selects ngram, but .* say eagle3"),
         ("m n", "only the model may"),
     ],
 )

@@ -8,6 +8,7 @@ from draftgate import installed
 from draftgate.config.keys import KeyRing, Keys
 from draftgate.engine import cpu
 from draftgate.gateway import server
+from draftgate.supervisor import logs
 from draftgate.supervisor.watchdog import Watchdog
 
 
@@ -22,6 +23,21 @@ def test_the_watchdog_gives_a_computing_engine_longer(moving, holding, cpu_share
     while now < 1000 and not watchdog.stalled(now, moving * (now // 50), holding):
         now += 1
     assert now == (stalls_at or 1000)
+
+
+def test_the_watchdog_adds_up_the_waits_of_clients_that_give_up():
+    watchdog = Watchdog(60, lambda: 0)
+    waiting = (now for now in range(1000) if watchdog.stalled(now, 0, 0 < now % 100 <= 20))
+    assert next(waiting) == 220
+
+
+def test_an_old_error_in_the_log_is_not_blamed_for_a_crash(tmp_path):
+    log = tmp_path / "log"
+    log.write_text("ValueError: prompt too long\n")
+    healthy = logs.size(log)
+    log.write_text(log.read_text() + "vllm.EngineDeadError: See stack trace\n")
+    assert logs.root_cause(log, 0) == "ValueError: prompt too long"
+    assert logs.root_cause(log, healthy) is None
 
 
 def test_cpu_defaults_give_way_to_the_users_settings():

@@ -25,8 +25,14 @@ def apply_drafter_flags(model: dict[str, Any], flags: dict[str, Any]) -> None:
 
     if "drafter" in flags:
         model["drafter"] = select_drafter(flags["drafter"], drafters)
-        if model["drafter"] == NONE and keys.keys() & {"method", "model"}:
+        if model["drafter"] == NONE:
             return  # Appended to a working line, it gives that line's baseline.
+        method = drafters[model["drafter"]].get("method")
+        if method and fields.method_name(str(keys.get("method", method))) != method:
+            raise ConfigError(
+                f"--drafter selects {method}, but the speculative options say {keys['method']}. "
+                "Remove one"
+            )
     elif keys.keys() & {"method", "model", "subfolder"}:
         if keys.get("model") in ("ngram", "[ngram]"):
             keys = {"method": "ngram", **{k: v for k, v in keys.items() if k != "model"}}

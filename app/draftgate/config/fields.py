@@ -68,15 +68,22 @@ def adapter_names(modules: Any) -> tuple[str, ...]:
     names = []
     for module in modules if isinstance(modules, list | tuple) else [modules]:
         if isinstance(module, str) and module.lstrip().startswith("{"):
-            module = json.loads(module)
+            module = _json(module)
         names.append(module.get("name") if isinstance(module, dict) else str(module).split("=")[0])
     return tuple(str(name) for name in names if name)
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise ValueError(f"{text} is not JSON. Put double quotes around each string") from None
 
 
 def _listed(value: Any) -> Any:
     if isinstance(value, str):
         if value.lstrip().startswith("["):
-            return json.loads(value)
+            return _json(value)
         return [word.strip() for word in value.split(",") if word.strip()]
     return [value] if isinstance(value, int) else value
 

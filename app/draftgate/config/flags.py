@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
 from draftgate.config.fields import nest, overlay, snake
@@ -34,7 +35,11 @@ SHORT_FLAGS = {
     "sc": "speculative_config",
     "tp": "tensor_parallel_size",
 }
-_SWITCH = re.compile(r"(enable|disable|enforce|trust|skip|no|use)_.*|.*_only|async_scheduling")
+_SWITCH = re.compile(
+    r"(enable|disable|enforce|trust|skip|no|use|allow|return|exclude|aggregate|calculate)_.*"
+    r"|.*_only|async_scheduling|numa_bind|log_error_stack|monokernel|per_request_length"
+)
+_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?)([kmgt])|([0-9]+)([KMGT])")
 _MANY_VALUES = ("served_model_name", "api_key", "lora_modules")
 # Their values are names or secrets, however much they look like numbers.
 _TEXT = (*_MANY_VALUES, "model", "spec_model", "revision", "hf_token", "chat_template")
@@ -53,6 +58,11 @@ def parse_flags(words: list[str], *, model_known: bool = False) -> dict[str, Any
     values = positional
     for word in words:
         if re.match(r"--?[A-Za-z]", word):
+            if flags and flags[-1].path == ["api_key"] and not flags[-1].values:
+                # Before the word can be echoed as an unknown option.
+                raise ConfigError(
+                    "--api-key needs a value. Write --api-key=KEY if it starts with -"
+                )
             flags.append(_flag(word))
             values = positional if flags[-1].values else flags[-1].values
         else:
@@ -98,7 +108,7 @@ def _add(options: dict[str, Any], flag: _Flag) -> dict[str, Any]:
         if flag.path[-1].endswith("+"):
             path = [*flag.path[:-1], flag.path[-1][:-1]]
             return overlay(options, nest(path, _at(options, path) + flag.values[0].split(",")))
-        return overlay(options, nest(flag.path, _json_or_text(flag.values[0])))
+        return overlay(options, nest(flag.path, _nested_value(flag.values[0])))
     if not flag.values:
         return {**options, name.removeprefix("no_"): not name.startswith("no_")}
     values = [value if name in _TEXT else _typed(value) for value in flag.values]
@@ -118,6 +128,15 @@ def _json_or_text(text: str) -> Any:
         return json.loads(text)
     except ValueError:
         return text
+
+
+def _nested_value(text: str) -> Any:
+    """As vLLM reads it: 1k is 1,000 and 1K is 1,024."""
+    if size := _SIZE.fullmatch(text):
+        number, unit = filter(None, size.groups())
+        base = 1000 if unit.islower() else 1024
+        return int(Decimal(number) * base ** ("kmgt".index(unit.lower()) + 1))
+    return _json_or_text(text)
 
 
 def _typed(text: str) -> Any:

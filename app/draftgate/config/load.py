@@ -10,7 +10,7 @@ from draftgate.config.drafter_flags import DRAFTER_OPTIONS, apply_drafter_flags
 from draftgate.config.dump import to_data
 from draftgate.config.files import Document, read_yaml
 from draftgate.config.flags import parse_flags
-from draftgate.config.schema import MODEL_FLAGS, Config, Server
+from draftgate.config.schema import MODEL_FLAGS, NONE, Config, Server
 from draftgate.config.validate import validate
 from draftgate.config.vllm_options import refusal
 from draftgate.errors import ConfigError, nearest
@@ -115,7 +115,9 @@ def _apply_options(models: dict[str, Any], options: dict[str, Any]) -> dict[str,
             # A flag also beats what a drafter lays over the model's options.
             own = drafter.get("engine", {})
             drafter["engine"] = fields.overlay(own, {k: options[k] for k in own if k in options})
-        apply_drafter_flags(model, drafter_flags)
+        # Among several models, a length is for those that draft.
+        if len(models) == 1 or "drafter" in drafter_flags or model.get("drafter", NONE) != NONE:
+            apply_drafter_flags(model, drafter_flags)
         model |= own_settings
         if names:
             return {names[0]: {**model, "aliases": names[1:]}}

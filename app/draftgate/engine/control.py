@@ -3,8 +3,9 @@
 import dataclasses
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import FastAPI
 from fastapi.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
 
 from draftgate import installed
 from draftgate.config.launch import (
@@ -23,8 +24,8 @@ from draftgate.polling import Polled
 _PATIENCE = 0.2
 
 
-async def control_routes(engine: Any, tally: Tally, lengths: Lengths) -> APIRouter:
-    router = APIRouter()
+async def control_routes(engine: Any, tally: Tally, lengths: Lengths) -> FastAPI:
+    router = FastAPI()
     scheduler = Polled(lengths.read)
     await scheduler.refresh(60)
 
@@ -63,3 +64,14 @@ async def control_routes(engine: Any, tally: Tally, lengths: Lengths) -> APIRout
         return Response(status_code=204)
 
     return router
+
+
+def mount_first(app: FastAPI, control: FastAPI) -> None:
+    """Ahead of the user's `--middleware`, which may turn away whatever lacks its key."""
+    rest = app.middleware_stack or app.build_middleware_stack()
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        ours = scope.get("path") in (STATS_ROUTE, LENGTH_ROUTE)
+        await (control if ours else rest)(scope, receive, send)
+
+    app.middleware_stack = dispatch

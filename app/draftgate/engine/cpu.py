@@ -24,13 +24,17 @@ def apply_defaults(
         environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         if environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
             environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // engines)))
+            # Spinning threads gain little, and collapse as soon as anything else wants a core.
+            environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if not options.keys() & {"compilation_config", "optimization_level"}:
         # Compiling adds minutes to every start.
         defaults["enforce_eager"] = True
-    if "gpu_memory_utilization" not in options and not environ.get("VLLM_CPU_KVCACHE_SPACE"):
+    sized = options.keys() & {"gpu_memory_utilization", "kv_cache_memory_bytes"}
+    if not sized and not environ.get("VLLM_CPU_KVCACHE_SPACE"):
         # Otherwise vLLM asks for nine tenths of the host's memory.
         free = psutil.virtual_memory().available
         defaults["kv_cache_memory_bytes"] = min(_KV_CACHE_BYTES, free // (4 * engines))
+        defaults["max_model_len"] = -1  # The longest context that fits in it.
     if "quantization" not in options and _emulates_bfloat16():
         defaults["dtype"] = "float32"
     return defaults | options

@@ -10,7 +10,7 @@ from vllm.usage.usage_lib import UsageContext
 
 from draftgate.config.launch import Launch
 from draftgate.engine import compat, support
-from draftgate.engine.control import control_routes
+from draftgate.engine.control import control_routes, mount_first
 from draftgate.engine.lengths import Lengths
 from draftgate.engine.options import check_speculative_keys, parse_options
 from draftgate.engine.stats import Tally
@@ -38,7 +38,7 @@ async def serve(launch: Launch, options: dict[str, Any]) -> None:
                 "Use `vllm serve` for it"
             )
         app = compat.build_app(args, tasks, engine.model_config)
-        app.include_router(await control_routes(engine, tally, lengths))
+        mount_first(app, await control_routes(engine, tally, lengths))
         await compat.init_app_state(engine, app.state, args, tasks)
         closing = await compat.serve_http(app, sock=sock, **compat.uvicorn_options(args))
     finally:
@@ -63,6 +63,9 @@ def _arguments(launch: Launch, options: dict[str, Any]) -> Namespace:
         raise ConfigError(f"{place}: {error}") from None
     args.served_model_name = list(launch.served_names)
     args.uds = launch.socket
+    # A service manager may signal every process, and vLLM would then cut its answers short.
+    # The gateway bounds the wait.
+    args.shutdown_timeout = 3600
     args.speculative_config = dict(speculation.vllm_config) if speculation else None
     return args
 

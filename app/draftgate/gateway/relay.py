@@ -13,6 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 from draftgate.gateway import routing
 from draftgate.gateway.body import read_json
 from draftgate.gateway.errors import ApiError, unavailable
+from draftgate.gateway.protocol import hang_up
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.gate import Gate, Interrupted, Reason, Ticket, Unavailable
 from draftgate.supervisor.process import EngineProcess
@@ -66,9 +67,14 @@ class Relay:
             await exchange.fail(scope, unavailable(refusal.code, refusal.message, refusal.wait))
         except ClientDisconnect:
             exchange.status = CLIENT_LEFT
+        except asyncio.CancelledError:
+            # uvicorn's way to end an upload that outlasts the server.
+            await exchange.fail(scope, _shut_down())
         finally:
             state["status"] = exchange.status
             self._counts[state.get("model", ""), self._route, exchange.status] += 1
+        if exchange.status == CLIENT_LEFT:
+            await hang_up(scope)
 
     def _headers(self, scope: Scope) -> list[tuple[str, str]]:
         sent_on = [
@@ -77,6 +83,11 @@ class Relay:
             if name not in self._withheld and value.isascii()
         ]
         return [*sent_on, ("content-type", "application/json")]
+
+
+def _shut_down() -> ApiError:
+    message = "The server shut down before this request was done. Send it again."
+    return unavailable("shutting_down", message, 5)
 
 
 class Exchange:
@@ -93,9 +104,9 @@ class Exchange:
         with gate.ticket() as ticket:
             watching = asyncio.create_task(self._watch_client(ticket))
             try:
-                last = await self._attempt(gate, ticket, body, headers)
+                last = await self._attempt(gate, ticket, body, headers, again=False)
                 if last is None and not self._answering:
-                    last = await self._attempt(gate, ticket, body, headers)
+                    last = await self._attempt(gate, ticket, body, headers, again=True)
             finally:
                 watching.cancel()
         if last is None:
@@ -111,12 +122,18 @@ class Exchange:
             await error.response()(scope, self._receive, self._send)
 
     async def _attempt(
-        self, gate: Gate, ticket: Ticket, body: bytes, headers: list[tuple[str, str]]
+        self,
+        gate: Gate,
+        ticket: Ticket,
+        body: bytes,
+        headers: list[tuple[str, str]],
+        *,
+        again: bool,
     ) -> bytes | None:
         """The last bytes of the answer, or None if the engine failed."""
         try:
             async with ticket.attempt():
-                engine = await gate.admit(ticket)
+                engine = await gate.admit(ticket, again=again)
                 try:
                     return await self._forward(engine, body, headers)
                 except (aiohttp.ClientError, ConnectionError):
@@ -126,8 +143,7 @@ class Exchange:
             if interrupted.reason is Reason.CLIENT_GONE:
                 raise ClientDisconnect from None
             if interrupted.reason is Reason.SHUTDOWN:
-                message = "The server shut down before this request was done. Send it again."
-                raise unavailable("shutting_down", message, 5) from None
+                raise _shut_down() from None
         return None
 
     async def _forward(

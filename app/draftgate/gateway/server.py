@@ -27,6 +27,12 @@ class _Server(uvicorn.Server):
         """Ours instead: uvicorn would close the port at once, and probes need it while we drain."""
         yield
 
+    async def delivered(self) -> None:
+        """Until slow readers have taken what is buffered for them."""
+        connections = self.server_state.connections
+        while any(connection.transport.get_write_buffer_size() for connection in connections):
+            await asyncio.sleep(0.05)
+
 
 async def serve(fleet: Fleet, keys: Keys, on_started: Callable[[str], None]) -> None:
     """`on_started` gets the server's URL once every model has started or been given up."""
@@ -56,7 +62,7 @@ async def serve(fleet: Fleet, keys: Keys, on_started: Callable[[str], None]) -> 
         tasks = [asyncio.create_task(fleet.run(lambda: on_started(url)))]
         if tls and settings.enable_ssl_refresh:
             tasks.append(asyncio.create_task(listener.refresh_tls(tls, settings)))
-        tasks.append(asyncio.create_task(signals.drain_when_asked()))
+        tasks.append(asyncio.create_task(signals.drain_when_asked(server)))
         tasks.append(asyncio.create_task(signals.at_once()))
         try:
             done, _ = await asyncio.wait([http, *tasks], return_when=asyncio.FIRST_COMPLETED)
@@ -101,11 +107,14 @@ class _Signals:
             self._fleet.kill()
         self._first.set()
 
-    async def drain_when_asked(self) -> None:
+    async def drain_when_asked(self, server: _Server) -> None:
         await self._first.wait()
         seconds = self._fleet.config.server.shutdown_timeout
         log.info("Stopping: requests in flight get %g s. A second signal stops at once", seconds)
-        await self._fleet.drain(seconds)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._fleet.drain()
+                await server.delivered()
 
     async def at_once(self) -> None:
         await self._second.wait()

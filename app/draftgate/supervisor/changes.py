@@ -30,9 +30,11 @@ async def change(
             f"The config declares no such drafter. The choices: {', '.join(declared)}.",
         )
     serving = _require_settled(supervisor)
-    if drafter is None or (drafter == supervisor.selected == serving.drafter and supervisor.engine):
+    if drafter is None or (drafter == serving.drafter and supervisor.engine):
         if length is not None:
             await _set_length(supervisor, length)
+        # Selecting `none` after a fallback accepts it.
+        supervisor.selected = drafter or supervisor.selected
         return None
 
     # Read afresh: the checkpoint may have been replaced since start-up.

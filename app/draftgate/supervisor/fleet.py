@@ -1,7 +1,6 @@
 """All the models of a server: checked, started, watched and stopped together."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -75,21 +74,18 @@ class Fleet:
         engines = filter(None, (supervisor.engine for supervisor in self.models.values()))
         await asyncio.gather(*(engine.stats.refresh(patience) for engine in engines))
 
-    async def drain(self, seconds: float) -> None:
+    async def drain(self) -> None:
         self.draining = True
         gates = [supervisor.gate for supervisor in self.models.values()]
         for gate in gates:
             gate.shut()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                for gate in gates:
-                    await gate.drained()
+        for gate in gates:
+            await gate.drained()
 
     async def stop(self) -> None:
         """End the requests that remain, then the engines."""
         self._end_requests()
-        for supervisor in self.models.values():
-            await supervisor.gate.drained()
+        await self.drain()
         await self._starter.stop_all()
 
     def kill(self) -> None:

@@ -3,10 +3,15 @@
 import asyncio
 import contextlib
 import enum
+import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
 from draftgate.supervisor.process import EngineProcess
+
+# For this long after a restart, second tries go one at a time, so that a request that kills the
+# engine does not take the others' last try with it.
+_SINGLE_FILE_SECONDS = 10
 
 
 @dataclass
@@ -67,6 +72,8 @@ class Gate:
         self._engine: EngineProcess | None = None
         self._refusal: tuple[str, str, int] | None = None
         self._shut = False
+        self._opened = 0.0
+        self._retrying = Ticket()
         self._changed = asyncio.Event()
 
     @property
@@ -82,6 +89,7 @@ class Gate:
         return any(ticket.engine for ticket in self._tickets)
 
     def open(self, engine: EngineProcess) -> None:
+        self._opened = time.monotonic()
         self._change(engine, None)
 
     def hold(self) -> None:
@@ -121,9 +129,14 @@ class Gate:
         finally:
             self._tickets.remove(ticket)
 
-    async def admit(self, ticket: Ticket) -> EngineProcess:
+    async def admit(self, ticket: Ticket, *, again: bool) -> EngineProcess:
         if not self.is_open:
             await self._wait_until_open()
+        if again:
+            while self._retrying.engine and time.monotonic() - self._opened < _SINGLE_FILE_SECONDS:
+                await asyncio.sleep(0.05)
+                await self._wait_until_open()
+            self._retrying = ticket
         assert self._engine
         ticket.engine = self._engine
         return self._engine

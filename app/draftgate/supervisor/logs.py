@@ -52,9 +52,16 @@ def last_line(log: Path) -> str:
     return lines[-1][:110] if lines else ""
 
 
-def root_cause(log: Path) -> str | None:
-    """The last exception in the log that is not just the echo of another."""
-    for line in reversed(_tail(log, 2**18)):
+def size(log: Path) -> int:
+    try:
+        return log.stat().st_size
+    except OSError:
+        return 0
+
+
+def root_cause(log: Path, since: int) -> str | None:
+    """The last exception after that offset that is not just the echo of another."""
+    for line in reversed(_tail(log, min(2**18, size(log) - since))):
         if (match := _EXCEPTION.fullmatch(line)) and not is_echo(line):
             return match[1][:600]
     return None
@@ -64,10 +71,10 @@ def is_echo(message: str) -> bool:
     return bool(_ECHOES.search(message))
 
 
-def _tail(log: Path, size: int) -> list[str]:
+def _tail(log: Path, length: int) -> list[str]:
     try:
         with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - size))
+            file.seek(max(0, size(log) - length))
             text = file.read().decode(errors="replace")
     except OSError:
         return []

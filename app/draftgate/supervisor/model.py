@@ -12,7 +12,7 @@ from draftgate.config.schema import NONE, Model
 from draftgate.drafters.plan import Plan
 from draftgate.supervisor.gate import Gate, Reason
 from draftgate.supervisor.ledger import Labels, Ledger
-from draftgate.supervisor.process import EngineProcess, Fault
+from draftgate.supervisor.process import EngineProcess
 from draftgate.supervisor.starter import Choice, Started, Starter, StartError
 
 log = logging.getLogger(__name__)
@@ -102,7 +102,7 @@ class Supervisor:
                 if self._swap_asked.is_set():
                     await self._swap()
                 elif self.engine:
-                    await self._recover(self.engine, self.engine.fault.result())
+                    await self._recover(self.engine)
         finally:
             self.state = "stopped"
             if self.last_swap:
@@ -146,20 +146,23 @@ class Supervisor:
 
     async def _stop(self, engine: EngineProcess) -> None:
         self._started = None
+        if engine.fault.done():
+            fault = engine.fault.result()
+            self.last_error = StartError(fault, engine.log)
+            log.error("%s: engine %s: %s", self.name, fault.reason, self.last_error)
         # Before the signal: vLLM would end the streams as if they were complete.
         self.gate.interrupt(Reason.ENGINE_LOST)
         await self.gate.drained()
         await self._starter.stop(engine, gently=not engine.fault.done())
 
-    async def _recover(self, engine: EngineProcess, fault: Fault) -> None:
-        self.state, self.last_error = "restarting", StartError(fault, engine.log)
+    async def _recover(self, engine: EngineProcess) -> None:
+        self.state = "restarting"
         self.gate.hold()
-        log.error("%s: engine %s: %s", self.name, fault.reason, self.last_error)
         if time.monotonic() - self._ready_since >= self._starter.policy.steady_after:
             self._failures = 0
         self._failures += 1
         await self._stop(engine)
-        await self._bring_back(fault.reason)
+        await self._bring_back(engine.fault.result().reason)
 
     async def _bring_back(self, reason: str) -> None:
         assert self.choice
@@ -197,7 +200,8 @@ class Supervisor:
                 )
             await self._stop(engine)
         self.state = "swapping"
-        self.restarts["swap"] += 1
+        crashed = engine.fault.result().reason if engine and engine.fault.done() else None
+        self.restarts[crashed or "swap"] += 1
         if not (error := await self._start(swap.choice)):
             self.selected, self._failures = swap.choice.drafter, 0
             return swap.finish(None)
@@ -206,7 +210,9 @@ class Supervisor:
             await self._bring_back("swap")
         else:
             self._give_up(error)
-        return self._fail_swap(swap, f"the engine did not start with it: {error}")
+        assert self.choice
+        serving = f"the drafter '{self.choice.drafter}'" if self.engine else "nothing"
+        return self._fail_swap(swap, f"it did not start, and {serving} serves now. Cause: {error}")
 
     async def _drain(self, engine: EngineProcess) -> bool:
         self.state = "draining"

@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,6 +52,8 @@ class EngineProcess:
             skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
         )
         self._tasks: list[asyncio.Task[None]] = []
+        # What the engine logged well before it failed, such as a bad request, is not the cause.
+        self._healthy_log_sizes = deque([0], maxlen=5)
         self._counted = Counters()
         self._on_counts: Callable[[Counters], None] | None = None
         self._stopping: asyncio.Task[None] | None = None
@@ -129,7 +132,7 @@ class EngineProcess:
             self._on_counts(stats.counters - self._counted)
         self._counted = stats.counters
         if stats.dead:
-            self._fail(Fault("crash", logs.root_cause(self.log) or "vLLM's EngineCore died"))
+            self._fail(Fault("crash", self._root_cause() or "vLLM's EngineCore died"))
         return stats
 
     async def _read_metrics(self) -> str:
@@ -147,6 +150,8 @@ class EngineProcess:
         while not self.fault.done():
             await asyncio.sleep(interval)
             answered = await self.stats.refresh(max(interval, 0.5))
+            if answered:
+                self._healthy_log_sizes.append(logs.size(self.log))
             stats = self.stats.value
             assert stats
             # The engine's own count leaves out a finished answer that a client is slow to read.
@@ -157,14 +162,15 @@ class EngineProcess:
     def _exit_fault(self, status: int) -> Fault:
         with contextlib.suppress(OSError, ValueError):
             failure = StartFailure.model_validate_json(self._failure_file.read_bytes())
-            deeper = logs.root_cause(self.log) if logs.is_echo(failure.cause) else None
+            deeper = self._root_cause() if logs.is_echo(failure.cause) else None
             return Fault("crash", deeper or failure.cause, failure.bad_config)
         if status < 0:
             hint = " (if nobody sent it, the host ran out of memory)" * (status == -signal.SIGKILL)
             return Fault("crash", f"the engine got signal {-status}, {_name(-status)}{hint}")
-        return Fault(
-            "crash", logs.root_cause(self.log) or f"the engine exited with status {status}"
-        )
+        return Fault("crash", self._root_cause() or f"the engine exited with status {status}")
+
+    def _root_cause(self) -> str | None:
+        return logs.root_cause(self.log, self._healthy_log_sizes[0])
 
     def _fail(self, fault: Fault) -> None:
         if not self.fault.done():

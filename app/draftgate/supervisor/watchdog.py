@@ -12,13 +12,18 @@ class Watchdog:
     def __init__(self, timeout: float, cpu_seconds: Callable[[], float]) -> None:
         self._timeout, self._cpu_seconds = timeout, cpu_seconds
         self._progress = -1
-        self._quiet_since = 0.0
+        self._quiet = self._last_look = 0.0
         self._cpu_sample: tuple[float, float] | None = None
 
     def stalled(self, now: float, progress: int, holds_requests: bool) -> bool:
-        if progress != self._progress or not holds_requests:
-            self._progress, self._quiet_since, self._cpu_sample = progress, now, None
-        quiet = now - self._quiet_since
+        elapsed, self._last_look = now - self._last_look, now
+        if progress != self._progress:
+            self._progress, self._quiet, self._cpu_sample = progress, 0.0, None
+            return False
+        # Idle time does not count, nor does it forgive: clients may give up sooner than we do.
+        if not holds_requests:
+            return False
+        quiet = self._quiet = self._quiet + elapsed
         if quiet >= BUSY_PATIENCE * self._timeout:
             return True
         if quiet < self._timeout / 2:
@@ -26,7 +31,7 @@ class Watchdog:
         if self._cpu_sample is None:
             self._cpu_sample = now, self._cpu_seconds()
         then, used_then = self._cpu_sample
-        if now - then < self._timeout / 2:
+        if quiet < self._timeout or now - then < self._timeout / 2:
             return False
         used = self._cpu_seconds()
         self._cpu_sample = now, used
