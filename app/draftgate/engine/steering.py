@@ -77,7 +77,7 @@ class Steering:
         scheduler.dynamic_sd_lookup = self
         config = scheduler.vllm_config
         drafter = config.speculative_config
-        self._cuts = not config.use_v2_model_runner and (
+        self._cuts = not getattr(config, "use_v2_model_runner", True) and (
             drafter.method not in V1_VARIABLE_METHODS or drafter.parallel_drafting
         )
         lag = config.parallel_config.pipeline_parallel_size
@@ -157,7 +157,9 @@ class Steering:
         cached, live = output.scheduled_cached_reqs, self._scheduler.requests
         ids, tokens = result.req_ids, result.sampled_token_ids or []
         only_decodes = not output.scheduled_new_reqs and all(cached.num_output_tokens)
-        only_decodes = only_decodes and not cached.resumed_req_ids and len(tokens) == len(ids)
+        # Under V2 a resumed request counts as new, and 0.35 has dropped the field.
+        resumed = getattr(cached, "resumed_req_ids", ())
+        only_decodes = only_decodes and not resumed and len(tokens) == len(ids)
         if only_decodes and all(tokens) and all(map(live.__contains__, ids)):
             return ids, tokens
         sampled = dict(zip(ids, tokens, strict=False))
