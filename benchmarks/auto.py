@@ -4,14 +4,18 @@ Each round starts one engine, so the controller starts cold, and goes through th
 In a cell the length is switched live, and every arm answers the same prompts. `auto` runs twice:
 `arriving` straight from the cell before, which makes up the shifting trace, and then `staying`.
 The controller sees nothing while a length is fixed. `draft_model` adds an engine with no drafter.
+A run during which other processes used the CPU is repeated, up to twice.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
+
+import psutil
 
 from benchmarks.common import CHAT, CODE_EDIT, MODEL, drive, paired_ratio
 from tests.harness import Gateway, serve
@@ -20,6 +24,8 @@ LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 ENGINE = {"max_model_len": 1024, "kv_cache_memory_bytes": 2**30}
 MIX = [prompt for pair in zip(CODE_EDIT, CHAT, strict=True) for prompt in pair]
 ARRIVING, STAYING, NO_DRAFTER = "arriving", "staying", "no drafter"
+DISTURBED = 0.1
+"""Cores that other processes may use during a run."""
 
 # A cell is its prompts, the streams, and the requests in a run.
 SETUPS = {
@@ -61,19 +67,37 @@ def run_round(name: str, cells: list[str], turn: int) -> Iterator[dict]:
             plain = stack.enter_context(served(setup["model"], "none"))
             order.append([NO_DRAFTER])
         arms = [arm for group in order[:: -1 if turn % 2 else 1] for arm in group]
-        for cell in cells:
+
+        def measure(cell: str, arm: int | str) -> dict:
             pool, streams, requests = setup["cells"][cell]
             prompts = [pool[(turn * requests + index) % len(pool)] for index in range(requests)]
+            length = arm if isinstance(arm, int) else "auto"
+            gateway.change("bench", num_speculative_tokens=length).raise_for_status()
+            before = foreign_cpu_seconds()
+            run = drive((plain if arm == NO_DRAFTER else gateway).url, prompts, streams)
+            return {
+                "tokens": run.tokens,
+                "seconds": run.seconds,
+                "foreign": (foreign_cpu_seconds() - before) / run.seconds,
+                "gain": gateway.metrics().get("draftgate_proposal_gain_ratio"),
+            }
+
+        for previous, cell in itertools.pairwise([None, *cells]):
             for arm in arms:
-                length = arm if isinstance(arm, int) else "auto"
-                gateway.change("bench", num_speculative_tokens=length).raise_for_status()
-                run = drive((plain if arm == NO_DRAFTER else gateway).url, prompts, streams)
-                gain = gateway.metrics().get("draftgate_proposal_gain_ratio")
-                yield {"setup": name, "round": turn, "cell": cell, "arm": str(arm)} | {
-                    "tokens": run.tokens,
-                    "seconds": run.seconds,
-                    "gain": gain,
-                }
+                tries = [measure(cell, arm)]
+                while tries[-1]["foreign"] > DISTURBED and len(tries) < 3:
+                    if arm == ARRIVING and previous:
+                        measure(previous, arm)
+                    tries.append(measure(cell, arm))
+                run = min(tries, key=lambda run: run["foreign"]) | {"tries": len(tries)}
+                yield {"setup": name, "round": turn, "cell": cell, "arm": str(arm), **run}
+
+
+def foreign_cpu_seconds() -> float:
+    """The CPU time so far of everything but this benchmark and its servers."""
+    times, me = psutil.cpu_times(), psutil.Process()
+    ours = sum(sum(process.cpu_times()[:4]) for process in (me, *me.children(recursive=True)))
+    return times.user + times.nice + times.system + getattr(times, "steal", 0.0) - ours
 
 
 def report(runs: list[dict]) -> None:
@@ -91,7 +115,8 @@ def report(runs: list[dict]) -> None:
         picked = ([found[cell, arm, turn] for cell, arm in arms_by_cell.items()] for turn in rounds)
         return [sum(r["tokens"] for r in p) / sum(r["seconds"] for r in p) for p in picked]
 
-    print(f"tokens/s over {len(rounds)} rounds")
+    disturbed = sum(run["foreign"] > DISTURBED for run in runs)
+    print(f"tokens/s over {len(rounds)} rounds; {disturbed} of {len(runs)} runs stayed disturbed")
     best = {}
     for label, part in [*((cell, [cell]) for cell in cells), ("shifting", cells)]:
         figures = {arm: speeds(dict.fromkeys(part, arm)) for arm in arms}
