@@ -79,19 +79,25 @@ FIRING = {
         "qwen has kept the proposal length of eagle near 0 for an hour.",
     ),
     "EngineDown: after serving": (
-        [gauge("engine_up", "1x4 0x20")],
+        [gauge("engine_up", "1x4 0x20"), *HEALTHY],
         16,
         POD,
         "qwen is not being served on a.",
     ),
     "EngineDown: still, hours later": (
-        [gauge("engine_up", "1x4 0x200")],
+        [gauge("engine_up", "1x4 0x200"), *HEALTHY],
         200,
         POD,
         "qwen is not being served on a.",
     ),
+    "EngineDown: a gateway that keeps exiting": (
+        [gauge("engine_up", "1x4 " + "0x2 stale _x2 " * 6), *HEALTHY],
+        30,
+        POD,
+        "qwen is not being served on a.",
+    ),
     "EngineDown: never loaded": (
-        [gauge("engine_up", "0x70")],
+        [gauge("engine_up", "0x70"), *HEALTHY],
         61,
         POD,
         "qwen is not being served on a.",

@@ -191,3 +191,22 @@ def test_a_large_file_is_sampled_from_end_to_end_and_the_same_way_each_time(save
 def test_the_built_in_set_needs_no_file():
     sample = load_sample(None)
     assert (sample.source, len(sample.prompts)) == (None, 16)
+
+
+def test_a_table_inside_a_cell_is_no_header(saved):
+    cell = "Turn this into JSON:\nid,text\n1,hello"
+    assert contents(saved("p.csv", f'prompt\nName a fish\n"{cell}"\n')) == ["Name a fish", cell]
+
+
+def test_no_part_of_a_prompt_is_silently_dropped(saved):
+    dolly = {"instruction": "Sum up", "context": "A text"}
+    responses = {"body": {"input": "Hi", "text": {"format": {"type": "text"}}}}
+    assert contents(saved("p.jsonl", jsonl(dolly, responses))) == ["Sum up\n\nA text", "Hi"]
+    with pytest.raises(ConfigError, match="holds 2 texts"):
+        contents(saved("p.jsonl", jsonl({"prompt": TEXTS})))
+
+
+def test_settings_that_vllm_would_refuse_never_reach_it(saved):
+    assert load_prompts(saved("p.csv", "prompt,stop,ignore_eos\nHi,N/A,NULL\n"))[0].settings == {}
+    with pytest.raises(ConfigError, match="top_p is 0"):
+        contents(saved("p.jsonl", jsonl({"prompt": "Hi", "top_p": 0})))

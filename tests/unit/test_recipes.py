@@ -3,7 +3,7 @@ import pytest
 from draftgate.cli.main import main
 from draftgate.config.load import load
 from draftgate.drafters import recipes
-from draftgate.drafters.check import check_config
+from draftgate.drafters.check import survey
 from tests.unit import mock_hub
 from tests.unit.checkpoints import BODY, DFLASH, DSPARK, FC, TARGET, only, plan, said, write
 
@@ -61,7 +61,7 @@ def test_the_printed_config_loads_with_every_drafter_and_trusts_no_code(
     assert [d.model for d in model.drafters.values()] == [d.model for d in recipe.drafters]
     assert model.env == recipe.env
     assert not any("trust_remote_code" in model.engine_options(name) for name in model.drafters)
-    assert {finding.level for finding in check_config(config)} == {"warning"}
+    assert {finding.level for finding in survey(config).findings} == {"warning"}
 
 
 def test_a_method_alone_takes_the_checkpoint_from_the_recipe_and_says_so():

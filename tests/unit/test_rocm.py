@@ -71,7 +71,7 @@ def test_closed_devices_name_every_group_to_add_and_adding_them_cures_it(dev):
     own(dev, {"kfd": 993, "dri/renderD128": 44, "dri/renderD129": 44})
     problem = problem_for_nobody(dev)
     assert "`--group-add 44 --group-add 993`" in problem
-    assert "supplementalGroups: [44, 993]" in problem
+    assert "deviceGroups: [44, 993]" in problem
     assert "`--group-add 993`" in problem_for_nobody(dev, groups=[44])
     assert problem_for_nobody(dev, groups=[44, 993]) is None
 

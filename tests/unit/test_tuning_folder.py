@@ -27,6 +27,22 @@ def test_a_resumed_run_has_only_the_unfinished_measurements_left(folder):
     assert results.arm("failed").error is None
 
 
+def test_a_drafter_that_crashed_may_be_mended_without_losing_the_rest(tmp_path):
+    folder = Folder(tmp_path)
+    folder.save(run_of(arm("a", {4: [120, 121]}), arm("crashed", {4: [90]}, error="no memory")))
+    mended = planned("a", "crashed")
+    mended.arm("crashed").digest = "less memory"
+    assert [len(each.measurements) for each in folder.resume(mended).arms] == [3, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"), [("--prompt", "--prompts?"), ("--skip-check", "only")]
+)
+def test_a_slip_in_a_flag_is_caught_before_an_engine_starts(tmp_path, capsys, flag, message):
+    assert main(["tune", str(tmp_path), "--out", str(tmp_path / "out"), flag, "x"]) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_more_repeats_extend_a_run(folder):
     more = planned("a")
     more.workload.repeats = 4

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from draftgate.config.schema import Config
 from draftgate.tuning import machine
-from draftgate.tuning.arms import for_sweep, plan_arm, with_winner
+from draftgate.tuning.arms import for_sweep, holds_secret, plan_arm, with_winner
 from draftgate.tuning.load import batch, size_for
 from draftgate.tuning.progress import seconds_left
 from draftgate.tuning.prompt_records import Prompt
@@ -143,3 +143,16 @@ def test_the_amd_gpus_that_this_process_was_given_are_named(tmp_path):
         (tmp_path / name).write_text(text)
     found = machine.hardware(tmp_path)
     assert (found.cpu, found.gpus) == ("AMD EPYC 9654", ["AMD Instinct MI250X (gfx90a)"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "secret"),
+    [
+        ({"engine": {"hf_token": "x"}}, True),
+        ({"env": {"HTTPS_PROXY": "http://user:word@proxy"}}, True),
+        ({"engine": {"long_prefill_token_threshold": 512}}, False),
+    ],
+)
+def test_secrets_are_told_from_options_with_a_similar_name(settings, secret):
+    config = Config.model_validate({"models": {"m": {"model": "a/b", **settings}}})
+    assert holds_secret(config) == secret

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftgate.tuning.ranking import cautions_of_method, recommend
-from draftgate.tuning.statistics import estimate, latency
+from draftgate.tuning.statistics import estimate, latency, student_t
 from tests.unit.tuning_runs import STEADY, arm, run_of
 
 
@@ -19,7 +19,7 @@ def test_the_interval_is_students_t_on_the_logarithms():
     # Mean 2, standard deviation 1, and t(0.95, 2 degrees) = 2.92.
     found = estimate([[math.e, math.e**2, math.e**3]])
     logs = [math.log(value) for value in (found.low, found.value, found.high)]
-    assert logs == pytest.approx([2 - 2.92 / 3**0.5, 2, 2 + 2.92 / 3**0.5])
+    assert logs == pytest.approx([2 - 2.92 / 3**0.5, 2, 2 + 2.92 / 3**0.5], abs=5e-4)
 
 
 def test_the_interval_holds_the_true_ratio_nine_times_in_ten():
@@ -34,6 +34,33 @@ def test_the_interval_holds_the_true_ratio_nine_times_in_ten():
 def test_swapping_the_arms_inverts_the_estimate(groups):
     one, other = estimate(groups), estimate([[1 / r for r in group] for group in groups])
     assert [one.value * other.value, one.low * other.high] == pytest.approx([1, 1])
+
+
+@pytest.mark.parametrize(
+    ("freedom", "outside", "tabled"), [(1, 0.1, 6.314), (4, 0.01, 4.604), (30, 0.1, 1.697)]
+)
+def test_students_t_is_that_of_the_tables(freedom, outside, tabled):
+    assert student_t(freedom, outside) == pytest.approx(tabled, rel=1e-3)
+
+
+def test_the_luckiest_of_many_equal_settings_seldom_beats_none():
+    noise = random.Random(1).lognormvariate
+
+    def speeds():
+        return {streams: [100 * noise(0, 0.1) for _ in range(3)] for streams in (1, 4)}
+
+    def winner():
+        drafters = (arm(name, {length: speeds() for length in range(1, 6)}) for name in "ab")
+        return choice(*drafters, baseline=speeds())[0]
+
+    assert sum(winner() != "none" for _ in range(200)) / 200 <= 0.07
+
+
+def test_output_is_not_called_unchanged_when_nothing_was_drafted():
+    silent = arm("ngram", {2: [200, 201, 199]})
+    assert "unchanged" in recommend(run_of(silent)).reason
+    silent.verification.scenarios = []
+    assert "unchanged" not in recommend(run_of(silent)).reason
 
 
 def test_p95_is_the_nearest_rank():

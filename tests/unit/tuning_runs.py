@@ -10,6 +10,7 @@ from draftgate.tuning.results import (
     Latency,
     Measurement,
     Results,
+    Scenario,
     Size,
     Verification,
     Workload,
@@ -27,7 +28,9 @@ def arm(name, speeds, passed=True, **settings):
         for concurrency, repeats in (given if isinstance(given, dict) else {1: given}).items()
         for repeat, speed in enumerate(repeats)
     ]
-    check = Verification(length=4, tolerance=0.5, passed=passed, scenarios=[])
+    check = Verification(
+        length=4, tolerance=0.5, passed=passed, scenarios=[Scenario(name="alone", draft_tokens=9)]
+    )
     return Arm(
         name=name,
         method="ngram",

@@ -2,10 +2,12 @@
 
 import argparse
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from draftgate.config.load import Loaded, load
 from draftgate.config.schema import MODEL_FLAGS, Model, Server
+from draftgate.errors import ConfigError, nearest
 
 # Shown here, and read with the rest of the `vllm serve` line.
 _DRAFTER_HELP = """\
@@ -39,7 +41,16 @@ def parser(command: str, description: str) -> argparse.ArgumentParser:
     return shared
 
 
-def parse(shared: argparse.ArgumentParser, argv: list[str]) -> tuple[argparse.Namespace, Loaded]:
+def parse(
+    shared: argparse.ArgumentParser, argv: list[str], environ: Mapping[str, str] = os.environ
+) -> tuple[argparse.Namespace, Loaded]:
     args, rest = shared.parse_known_args(argv)
+    # What is left goes to vLLM, which would refuse a slip in one of our flags only minutes later.
+    for flag in (word.partition("=")[0] for word in rest if word.startswith("--")):
+        if meant := nearest(flag, [*shared._option_string_actions, "--drafter"], cutoff=0.88):
+            if flag != meant:
+                raise ConfigError(f"unknown option {flag}. Did you mean {meant}?")
+        elif flag == "--skip-check":
+            raise ConfigError("--skip-check is for `draftgate serve` only. Remove it")
     file = args.config.expanduser() if args.config else None
-    return args, load(rest, os.environ, file, args.only)
+    return args, load(rest, environ, file, args.only)

@@ -15,7 +15,7 @@ from draftgate.config.schema import NONE, Config
 from draftgate.drafters.plan import name_drafters
 from draftgate.errors import ConfigError
 from draftgate.tuning import machine, options
-from draftgate.tuning.arms import only_model, plan_arm, require_baseline, with_winner
+from draftgate.tuning.arms import holds_secret, only_model, plan_arm, require_baseline, with_winner
 from draftgate.tuning.folder import CONFIG, REPORT, RESULTS, Folder, open_folder
 from draftgate.tuning.options import ON_CPU, ON_GPU, number, numbers
 from draftgate.tuning.progress import say
@@ -52,9 +52,10 @@ def run(argv: list[str]) -> int:
         max_tokens=options.effort_for(planned.hardware).check_tokens,
         seconds=planned.workload.seconds,
     )
-    whole = _with_other_models(config, file)
-    # A config that others may not read probably holds a token under `env`.
-    private = file is not None and not file.stat().st_mode & stat.S_IROTH
+    # Without this host's variables: the image's listen address must not travel with the file.
+    server = arguments.parse(_parser(), argv, environ={})[1].config.server
+    whole = _with_other_models(config.model_copy(update={"server": server}), file)
+    private = holds_secret(whole) or (file is not None and not file.stat().st_mode & stat.S_IROTH)
     with open_folder(args.out) as folder:
         results = folder.resume(planned)
         if done := sum(len(arm.measurements) for arm in results.arms):
@@ -76,7 +77,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = arguments.parser(
         "tune",
         "Measure each declared drafter at each proposal length against no drafter, and write a\n"
-        "report and the winner's config. The same command resumes an interrupted run.",
+        "report and the winner's config. The same command resumes an interrupted run.\n"
+        "--drafter adds to the declared drafters: all of them are measured.",
     )
     add = parser.add_argument
     add(

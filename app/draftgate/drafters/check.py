@@ -19,10 +19,6 @@ class Survey:
     findings: list[Finding]
 
 
-def check_config(config: Config) -> list[Finding]:
-    return survey(config).findings
-
-
 def survey(config: Config) -> Survey:
     # In threads, so that a silent hub is waited for once and not once a model.
     with ThreadPoolExecutor(max_workers=8) as pool:

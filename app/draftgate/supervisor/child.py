@@ -24,10 +24,10 @@ _LAST_WORDS = re.compile(r"^draftgate: (.*)", re.MULTILINE | re.DOTALL)
 class GatewayProcess:
     """Serves `config` on a free loopback port, with an admin key and no API key."""
 
-    def __init__(self, config: Config, log_path: Path, *, skip_check: bool = False) -> None:
+    def __init__(self, config: Config, log_path: Path) -> None:
         server = Server(port=0, access_log="off", shutdown_timeout=0, log_dir=config.server.log_dir)
         self._config = config.model_copy(update={"server": server})
-        self._log, self._skip_check = log_path, skip_check
+        self._log = log_path
         self.admin_key = secrets.token_urlsafe()
         self.url = ""
 
@@ -57,7 +57,7 @@ class GatewayProcess:
         self._log.parent.mkdir(parents=True, exist_ok=True)
         self._log.write_bytes(b"")
         self._group.start(
-            command + ["--skip-check"] * self._skip_check,
+            command,
             env | {"DRAFTGATE_ADMIN_KEY": self.admin_key},
             self._log,
         )

@@ -46,7 +46,7 @@ def _remedy(closed: list[Path]) -> str:
         flags = " ".join(f"--group-add {group}" for group in groups)
         return (
             f"{problem} without joining its group. With Docker, add `{flags}`; with the Helm "
-            f"chart, set `podSecurityContext.supplementalGroups: {groups}`; on the host, run "
+            f"chart, set `deviceGroups: {groups}`; on the host, run "
             f"`sudo usermod -aG {','.join(map(str, groups))} $USER` and log in again"
         )
     return (

@@ -10,7 +10,8 @@ from draftgate.drafters.plan import Plan, plan_drafter
 from draftgate.errors import ConfigError
 from draftgate.tuning.results import Arm, OptionChange, Recommendation
 
-_SECRET = re.compile(r"(^|_)(token|key|secret|password|credentials?)(_|$)", re.IGNORECASE)
+_SECRET = re.compile(r"(^|_)(token|key|secret|password|credentials?)$|secret", re.IGNORECASE)
+_URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _SUFFIX_NOTE = (
     "Drafting from other requests' outputs was turned off, since every length runs the same "
     "prompts. Repetitive traffic may gain more than is measured here."
@@ -81,10 +82,24 @@ def option_changes(baseline: Plan, arm: Plan) -> list[OptionChange]:
         for key in sorted({*theirs, *ours}):
             old, new = theirs.get(key), ours.get(key)
             if old != new:
-                if _SECRET.search(key):
-                    old, new = (value and "(hidden)" for value in (old, new))
+                old, new = _shown(key, old), _shown(key, new)
                 changes.append(OptionChange(option=f"{section}.{key}", baseline=old, value=new))
     return changes
+
+
+def holds_secret(config: Config) -> bool:
+    return any(
+        _shown(key, value) != value
+        for model in config.models.values()
+        for drafter in (NONE, *model.drafters)
+        for key, value in (model.engine_options(drafter) | model.environment(drafter)).items()
+    )
+
+
+def _shown(key: str, value: Any) -> Any:
+    if value and _SECRET.search(key):
+        return "(hidden)"
+    return _URL_LOGIN.sub("(hidden)", value) if isinstance(value, str) else value
 
 
 def alone(config: Config, drafter: str) -> Config:

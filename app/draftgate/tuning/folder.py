@@ -115,14 +115,16 @@ def _changes(kept: Results, planned: Results) -> list[str]:
     }
     for arm in kept.arms:
         what = "the model or its options" if arm.name == NONE else f"drafter '{arm.name}'"
-        differs[what] = bool(arm.measurements) and digests.get(arm.name) != arm.digest
+        # A drafter that failed may be mended or removed, and then starts afresh.
+        binding = bool(arm.measurements) and (arm.name == NONE or not arm.error)
+        differs[what] = binding and digests.get(arm.name) != arm.digest
     return [what for what, different in differs.items() if different]
 
 
 def _merged(kept: Results, planned: Results) -> Results:
     """New drafters and further repeats join the run, and one that failed gets another try."""
-    begun = {arm.name: arm for arm in kept.arms if arm.measurements}
-    kept.arms = [begun.get(arm.name, arm) for arm in planned.arms]
+    begun = {(arm.name, arm.digest): arm for arm in kept.arms if arm.measurements}
+    kept.arms = [begun.get((arm.name, arm.digest), arm) for arm in planned.arms]
     kept.workload.repeats = max(kept.workload.repeats, planned.workload.repeats)
     kept.summary, kept.recommendation = [], None
     return kept

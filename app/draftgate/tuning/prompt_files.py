@@ -136,6 +136,8 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
                 continue
             if any(holds_prompt(cell) for cell in cells):
                 found.append((index, delimiter, cells))
+        if found and line.count('"') % 2:
+            break  # What follows is inside a cell.
     # A title that reads "Prompts" is no header if a wider one follows.
     return max(found, key=lambda header: sum(map(bool, header[2])) > 1, default=None)
 

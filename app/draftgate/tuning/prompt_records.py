@@ -39,6 +39,7 @@ _NUMBERS: dict[str, tuple[type, float, float]] = {
     "repetition_penalty": (float, 0, math.inf),
     "seed": (int, -math.inf, math.inf),
 }
+_NEVER_ZERO = ("top_p", "repetition_penalty")
 _PASSED_ON = frozenset(
     {"stop", "response_format", "structured_outputs", "tools", "tool_choice", "ignore_eos"}
     | {"logit_bias", "chat_template_kwargs", "reasoning_effort"}
@@ -79,6 +80,8 @@ def to_prompt(place: str, record: Any) -> Prompt | None:
     if not isinstance(record, list | dict):
         raise ValueError(f"expected text or an object, found {record!r}")
     fields = _fields({"messages": record} if isinstance(record, list) else record)
+    if isinstance(fields.get("text"), dict) and "input" in fields:
+        del fields["text"]  # The Responses API's output format.
     present = [name for name in PROMPT_FIELDS if name in fields]
     if not present:
         raise ValueError(
@@ -116,11 +119,13 @@ def _content(name: str, fields: dict[str, Any]) -> str | list[dict[str, Any]]:
     if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
         return _conversation(value)
     if isinstance(value, list) and isinstance(value[0], str):
+        if name != "turns" and len(value) > 1:
+            raise ValueError(f"`{name}` holds {len(value)} texts. Give each a record of its own")
         value = value[0]  # Later turns would need the answers to the earlier ones.
     if not isinstance(value, str):
         raise ValueError(f"`{name}` must be text or a list of messages, not {value!r:.60}")
-    if name == "instruction" and fields.get("input"):
-        return f"{value}\n\n{fields['input']}"
+    if name == "instruction" and (subject := fields.get("input") or fields.get("context")):
+        return f"{value}\n\n{subject}"
     return value if value.strip() else ""
 
 
@@ -150,7 +155,12 @@ def _settings(fields: dict[str, Any]) -> dict[str, Any]:
         if name in _NUMBERS:
             if str(value).strip().lower() not in _EMPTY:
                 settings[name] = _number(name, value)
+                if name in _NEVER_ZERO and not settings[name]:
+                    raise ValueError(f"{name} is 0, which vLLM refuses: give a number above 0")
         elif name in _PASSED_ON and value not in (None, "", [], {}):
+            # A table's blank. "none" is a real choice of tool, and a stop string may be a dash.
+            if str(value).strip().lower() in ("na", "n/a", "#n/a", "nan", "null"):
+                continue
             settings[name] = _unquoted(value)
     return settings
 

@@ -39,7 +39,9 @@ def total(measurements: Iterable[Measurement]) -> Counters:
 def against_baseline(
     results: Results, arm: Arm, length: Length, concurrency: int | None = None
 ) -> Estimate | None:
-    return speedup(arm.measured(length, concurrency), results.baseline.measurements)
+    # The winner is picked from the figures over all concurrencies.
+    among = 1 if concurrency else sum(len(each.lengths) for each in results.drafters)
+    return speedup(arm.measured(length, concurrency), results.baseline.measurements, among)
 
 
 def baseline_speed(results: Results, concurrency: int) -> float:
@@ -122,9 +124,16 @@ def recommend(results: Results) -> Recommendation:
     winner = next((r for r in tied if r.drafter == best.drafter and r.length == AUTO), best)
     arm = results.arm(winner.drafter)
     reason = (
-        f"{label(arm.name, winner.length)} runs at {times(winner.speedup)} the speed of no "
-        "drafter, with the output unchanged."
+        f"{label(arm.name, winner.length)} runs at {times(winner.speedup)} the speed of no drafter"
     )
+    if arm.verification and arm.verification.drafted:
+        reason += ", with the output unchanged."
+    else:
+        reason += "."
+        cautions.append(
+            "It drafted nothing in the output check. Run `draftgate verify` with a higher "
+            "--max-tokens."
+        )
     if winner is not best:
         reason += f" It ties with length {best.length}, and adapts when the traffic changes."
     for concurrency in results.workload.concurrency:

@@ -111,6 +111,11 @@ class Verification(BaseModel):
     passed: bool
     scenarios: list[Scenario]
 
+    @property
+    def drafted(self) -> bool:
+        """Without a draft token, a pass shows nothing."""
+        return any(scenario.draft_tokens for scenario in self.scenarios)
+
 
 class OptionChange(BaseModel):
     option: str

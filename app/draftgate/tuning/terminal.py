@@ -57,6 +57,8 @@ def verify_table(drafter: str, verification: Verification) -> str:
     subject = f"{drafter} at length {verification.length}"
     if not verification.passed:
         lines.append(f"FAILED: {subject} does not give the output that the model gives alone.")
+    elif not verification.drafted:
+        lines.append(f"{subject} drafted nothing, so nothing was checked. Raise --max-tokens.")
     else:
         ties = any(scenario.differences for scenario in verification.scenarios)
         but = ", but for numeric ties" if ties else ""

@@ -84,11 +84,12 @@ groups:
             Run `draftgate tune` at this concurrency, then select its winner, which may be none.
 
       # A first load gets an hour.
+      # last_over_time bridges the failed scrapes of a gateway that keeps exiting and restarting.
       - alert: DraftgateEngineDown
         expr: |
-          draftgate_engine_up{job="draftgate"} == 0
+          (last_over_time(draftgate_engine_up{job="draftgate"}[10m]) == 0 and on (namespace, job, instance) up{job="draftgate"})
           and
-          (max_over_time(draftgate_engine_up{job="draftgate"}[1h]) == 1 or draftgate_engine_up{job="draftgate"} offset 50m)
+          (max_over_time(draftgate_engine_up{job="draftgate"}[1h]) == 1 or last_over_time(draftgate_engine_up{job="draftgate"}[10m] offset 50m))
         for: 10m
         labels: {severity: critical}
         annotations:

@@ -4,6 +4,9 @@
 {{- if not .image.repository }}
 {{- fail "image.repository is empty. No image is published: build docker/Dockerfile, push it to your registry and name it here" }}
 {{- end }}
+{{- if hasPrefix "/" .image.repository }}
+{{- fail "image.repository starts with a slash. Put your registry before it" }}
+{{- end }}
 {{- if regexMatch "[:@][^/]*$" .image.repository }}
 {{- fail "image.repository ends in a tag or digest. Move that to image.tag or image.digest" }}
 {{- end }}
@@ -53,6 +56,18 @@
 {{- $declared := keys ($model.drafters | default dict) | sortAlpha }}
 {{- if and (kindIs "invalid" $model.drafter) (gt (len $declared) 1) }}
 {{- fail (printf "models.%s has several drafters, and Helm does not keep their order. Set its `drafter` to one of: %s" (first .) (join ", " $declared)) }}
+{{- end }}
+{{- range $drafter := append (values ($model.drafters | default dict)) $model.drafter }}
+{{- if kindIs "map" $drafter }}
+{{- if not (or $drafter.method $drafter.model $drafter.subfolder) }}
+{{- fail (printf "models.%s has a drafter with no `model` and no `method`. Give it one" (first $)) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- range $option, $_ := include "draftgate.snakeKeys" ($model.engine | default dict) | fromJson }}
+{{- if has $option (list "host" "port" "api_key" "served_model_name" "speculative_config") }}
+{{- fail (printf "models.%s.engine.%s is not an engine's to set. Use server, secrets.apiKey, aliases or drafter" (first $) $option) }}
+{{- end }}
 {{- end }}
 {{- if kindIs "string" $model.drafter }}
 {{- $choices := concat $declared (splitList " " "mtp gemma4_mtp eagle3 dflash dspark ngram suffix draft_model none") | uniq }}
