@@ -1,4 +1,5 @@
-"""Simulates `auto` on published GPU measurements: python benchmarks/replay.py SWEEPS.csv
+#!/usr/bin/env python3
+"""Simulates `auto` on published GPU measurements: benchmarks/replay.py SWEEPS.csv
 
 The file has a row for each target, method, benchmark and length, with the columns
 target, method, benchmark, baseline_tok_s, n, tok_s, mean_accepted_length and per_position.
@@ -18,6 +19,9 @@ import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+
+# The controller needs only the standard library, so this runs with nothing installed.
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "app"))
 
 from draftgate.speculation.controller import Controller
 from draftgate.speculation.step import Step

@@ -35,6 +35,10 @@ def found(tmp_path_factory):
     config = json.loads((checkpoint("target") / "config.json").read_text())
     config |= {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
     (experts / "config.json").write_text(json.dumps(config | {"num_experts": 4}))
+    mamba = tmp_path_factory.mktemp("mamba")
+    layers = {"architectures": ["Mamba2ForCausalLM"], "model_type": "mamba2"}
+    (mamba / "config.json").write_text(json.dumps(layers))
+    graphs = {"enforce_eager": False}
     parallel = {"data_parallel_size": 2}
     specialized = {"additional_config": {"decode_backend": "latency_specialized"}}
     own = tmp_path_factory.mktemp("own")
@@ -51,6 +55,8 @@ def found(tmp_path_factory):
         "dense ranks": case(options=parallel),
         "expert ranks": case(options=parallel, configure=False) | {"model": str(experts)},
         "ray ranks": case(options=parallel | {"data_parallel_backend": "ray"}, configure=False),
+        "mamba": case(options=graphs, configure=False) | {"model": str(mamba)},
+        "one sequence": case(options=graphs | {"max_num_seqs": 1}, configure=False),
         "adaptive": case(keys={"enable_adaptive_verification": True}, configure=False),
         "monokernel": case(
             options={"monokernel": True} if OTHER_VLLM else specialized,
@@ -71,6 +77,14 @@ def test_every_candidate_is_declared_near_the_largest_batch_so_that_it_gets_grap
     assert sorted(found[name]["lookup"][-len(CANDIDATES) :]) == CANDIDATES
     assert set(found[name]["lookup"]) == set(CANDIDATES)
     assert found[name]["asked"]["num_speculative_tokens"] == 7
+
+
+def test_a_large_full_batch_gets_graphs_at_the_shortest_length(found):
+    assert (found["auto"]["lookup"][-1], found["few sequences"]["lookup"][-1]) == (0, 7)
+
+
+def test_a_note_says_when_there_are_too_few_sequences_for_every_graph(found):
+    assert "captured graphs" in found["one sequence"]["notes"][0]
 
 
 def test_a_fixed_length_installs_nothing(found):
@@ -101,6 +115,7 @@ def test_no_drafter_is_length_0(found):
         ("ray ranks", "start elsewhere"),
         ("adaptive", "enable_adaptive_verification"),
         ("monokernel", "monokernel"),
+        ("mamba", "Mamba layers"),
         ("no hook", "dynamic_sd_lookup"),
     ],
 )

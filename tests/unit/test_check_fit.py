@@ -302,3 +302,24 @@ def test_any_value_in_a_config_still_gives_usable_lengths(folder, data):
     assert found.candidates[0] == 0
     assert len(found.candidates) <= 6
     assert found.default_length in found.candidates[1:]
+
+
+def test_a_dflash_with_no_taps_cannot_load_unless_it_has_three_layers(folder):
+    untapped = DFLASH | {"dflash_config": {"mask_token_id": 900}}
+    assert "sizes `fc` for 1" in only(plan_pair(folder, untapped), "error")
+    assert "will guess" in only(plan_pair(folder, untapped | {"num_hidden_layers": 3}), "warning")
+
+
+def test_num_target_layers_may_count_the_taps(folder):
+    assert plan_pair(folder, DSPARK | {"num_target_layers": 3}).findings == ()
+
+
+def test_mimo_v2_takes_any_length(folder):
+    config = TARGET | {"architectures": ["MiMoV2ForCausalLM"], "num_nextn_predict_layers": 3}
+    target = write(folder, config, BODY | {"model.mtp.layers.0.weight": [1, 1]})
+    assert plan(target, {"method": "mtp", "num_speculative_tokens": 4}).errors == ()
+
+
+def test_another_familys_mtp_head_is_a_doubt():
+    head = {"method": "mtp", "model": str(tiny.checkpoint("mtp_target"))}
+    assert "qwen2 and qwen3" in said(plan(str(tiny.checkpoint("target")), head), "warning")[0]

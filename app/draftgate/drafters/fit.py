@@ -97,8 +97,19 @@ def _check_origin(pair: Pairing, report: Report) -> None:
             f"this checkpoint was trained for {named}, and the target is {target.source}. Unless "
             "that is a copy of it, expect few drafts to be accepted."
         )
+    kinds = {
+        checkpoint.text.word("model_type").removesuffix("_mtp") for checkpoint in (draft, target)
+    }
+    if pair.method == "mtp" and len(kinds - {""}) > 1:
+        report.warning(
+            "this MTP head and its target are of different model types: "
+            f"{' and '.join(sorted(kinds))}. Make sure that it was trained for this model."
+        )
+    depth, taps = draft.count("num_target_layers"), formats.taps(draft)
+    # Some DSpark checkpoints count their taps under this key.
+    depth = None if taps and depth == len(taps.written) else depth
     for what, own, wanted in (
-        ("layers", draft.count("num_target_layers"), target.count("num_hidden_layers")),
+        ("layers", depth, target.count("num_hidden_layers")),
         ("tokens of vocabulary", draft.count("vocab_size"), target.count("vocab_size")),
     ):
         if own and wanted and own != wanted:
@@ -115,6 +126,14 @@ def _base_name(source: str) -> str:
 
 def _check_taps(pair: Pairing, report: Report) -> None:
     depth, taps = pair.target.count("num_hidden_layers"), formats.taps(pair.draft)
+    layers = pair.draft.count("num_hidden_layers")
+    if taps is None and pair.method == "dflash" and layers not in (None, 3):
+        # A config with no weights beside it may be one for training, which leaves the taps out.
+        (report.error if _has_weights(pair.draft) else report.warning)(
+            f"this checkpoint names no taps, so vLLM sizes `fc` for {layers}, one a layer, but "
+            "sends 3 guessed ones and fails. Set dflash_config.target_layer_ids in its config.json."
+        )
+        return
     if depth:
         guess = (2, depth // 2, depth - 3)
         if taps is None:
@@ -131,6 +150,13 @@ def _check_taps(pair: Pairing, report: Report) -> None:
                     "level of the drafter's config.json."
                 )
     _check_fc(pair, taps, report)
+
+
+def _has_weights(draft: Checkpoint) -> bool:
+    try:
+        return formats.fc(draft) is not None
+    except Unreadable:
+        return False
 
 
 def _check_guess(guess: tuple[int, ...], depth: int, report: Report) -> None:

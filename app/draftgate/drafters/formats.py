@@ -172,6 +172,8 @@ def fc(draft: Checkpoint) -> Tensor | None:
 
 def mtp_layers(checkpoint: Checkpoint) -> int | None:
     """The number of MTP layers, or None if the config does not say."""
+    if checkpoint.architecture.startswith("MiMoV2"):
+        return 1  # vLLM runs only the first, however many there are.
     family = f"{checkpoint.config.word('model_type')} {checkpoint.architecture}"
     for settings in (checkpoint.config, checkpoint.text, checkpoint.config.section("mtp_config")):
         for key in _MTP_KEYS:

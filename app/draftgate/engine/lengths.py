@@ -16,6 +16,8 @@ GAIN_WINDOW = 30.0
 """Seconds that the gain ratio looks back."""
 LARGEST_BATCH = 2048
 """No default of vLLM's `max_num_seqs` is larger."""
+LARGEST_GRAPH_TOKENS = 512
+"""By default vLLM captures no graph for a step with more tokens."""
 ADVICE = (
     "`auto` has kept this drafter at length 0, or gained next to nothing from it, nearly all the "
     "time. Even at 0 it runs every step and holds memory. Select the drafter `none`"
@@ -51,6 +53,11 @@ class Lengths:
             length = plan.candidates[-1] or speculation.default_length
             largest = getattr(args, "max_num_seqs", None) or LARGEST_BATCH
             config[TABLE_KEY] = graph_table(plan.candidates, largest)
+            if largest < len(plan.candidates) and not args.enforce_eager:
+                self._notes.append(
+                    f"with max_num_seqs {largest}, only that many of the candidate lengths get "
+                    "captured graphs, the longest first. Raise it, or declare fewer candidates"
+                )
         if length is not None:
             config["num_speculative_tokens"] = length
         if plan.candidates or plan.per_request:
@@ -154,7 +161,10 @@ def graph_table(candidates: tuple[int, ...], largest_batch: int) -> list[tuple[i
     vLLM captures a length up to the largest batch that the table gives it. Taking turns puts each
     near the top, wherever `max_num_seqs` turns out to be. The scheduler never follows the table.
     """
+    # The last turn covers a full batch. When that is large, short lengths are the ones it needs.
+    crowded = largest_batch * (candidates[-1] + 1) > LARGEST_GRAPH_TOKENS
+    turns = candidates if crowded else candidates[::-1]
     return [
-        (size, size, candidates[(size - largest_batch - 1) % len(candidates)])
+        (size, size, turns[(largest_batch - size) % len(turns)])
         for size in range(1, largest_batch + 1)
     ]

@@ -5,6 +5,12 @@ import copy
 from typing import Any, NamedTuple
 
 TABLE_KEY = "num_speculative_tokens_per_batch_size"
+# vLLM's Mamba and short-convolution attention asserts that a captured graph has the full length.
+# Gated delta networks, as in Qwen3.5, do not.
+_MAMBA_TYPES = (
+    *("mamba", "falcon_mamba", "falcon_h1", "nemotron_h", "jamba", "bamba", "zamba"),
+    *("granitemoehybrid", "lfm", "zaya"),
+)
 
 
 class Obstacle(NamedTuple):
@@ -36,6 +42,9 @@ def find_obstacle(args: argparse.Namespace) -> Obstacle | None:
             return Obstacle(reason, allows_limits=True)
     if drafter.get(TABLE_KEY):
         return Obstacle(f"`{TABLE_KEY}` already sets the length", allows_limits=True)
+    if not args.enforce_eager and _has_mamba_layers(args):
+        reason = "vLLM captures graphs for Mamba layers at one length only"
+        return Obstacle(reason, allows_limits=True)
     return None
 
 
@@ -74,9 +83,22 @@ def _ranks_are_independent(args: argparse.Namespace) -> bool:
     try:
         if tuple(int(part) for part in vllm.__version__.split(".")[:2]) < (0, 35):
             return False
-        model = vllm.AsyncEngineArgs.from_cli_args(copy.deepcopy(args)).create_model_config()
+        model = _model_config(args)
         # A checkpoint in speculators format is not the model that will be served.
         return not model.is_moe and model.hf_config.model_type not in ("speculators", "eagle")
     except Exception:
         # vLLM reports a bad model itself in a moment, and a fixed length is always safe.
         return False
+
+
+def _has_mamba_layers(args: argparse.Namespace) -> bool:
+    try:
+        return str(_model_config(args).hf_text_config.model_type).startswith(_MAMBA_TYPES)
+    except Exception:
+        return False  # vLLM reports a bad model itself in a moment.
+
+
+def _model_config(args: argparse.Namespace) -> Any:
+    import vllm
+
+    return vllm.AsyncEngineArgs.from_cli_args(copy.deepcopy(args)).create_model_config()

@@ -13,7 +13,7 @@ from typing import Any
 import aiohttp
 
 from draftgate import installed
-from draftgate.config.schema import Model
+from draftgate.config.schema import AUTO, Model
 from draftgate.drafters.plan import Plan
 from draftgate.errors import DraftgateError
 from draftgate.supervisor import canary, logs
@@ -152,6 +152,8 @@ async def _warm(engine: EngineProcess, name: str, choice: Choice) -> Started:
     await canary.run(engine.session)
     if not await engine.stats.refresh(60) or not (stats := engine.stats.value):
         raise DraftgateError("the engine stopped answering after its first requests")
+    if stats.length.setting == AUTO:
+        await engine.set_length(AUTO)  # Starts the gain ratio's window after the canary.
     learned = choice.plan.speculation and choice.plan.speculation.learned
     warnings = (
         installed.version_warning(stats.vllm_version),
