@@ -68,7 +68,7 @@ def test_the_first_changed_token_is_the_one_reported(tokens, data):
 @pytest.mark.parametrize(("token", "says"), [(7, "but for numeric ties"), (8, "FAILED")])
 def test_only_a_divergence_fails_and_either_shows_its_place(token, says):
     difference = against_baseline([1, token]).model_copy(update={"before": "\x1b[2J\x9b"})
-    scenario = Scenario(name="alone", requests=1, differences=[difference])
+    scenario = Scenario(name="alone", requests=1, draft_tokens=3, differences=[difference])
     found = Verification(length=3, tolerance=0.5, passed=scenario.passed, scenarios=[scenario])
     table = verify_table("eagle", found)
     assert says in table

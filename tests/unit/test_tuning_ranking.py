@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftgate.tuning.ranking import cautions_of_method, recommend
+from draftgate.tuning.results import read_results
 from draftgate.tuning.statistics import estimate, latency, student_t
-from tests.unit.tuning_runs import STEADY, arm, run_of
+from tests.unit.tuning_runs import RECORDED, STEADY, arm, run_of
 
 
 def choice(*drafters, **settings):
@@ -132,7 +133,7 @@ def test_a_loser_that_wins_on_one_stream_is_pointed_out():
     speeds = {4: {1: [130, 131, 129], 32: [50, 51, 49]}}
     winner = recommend(run_of(arm("eagle", speeds), baseline={1: STEADY, 32: STEADY}))
     assert winner.drafter == "none"
-    assert "At concurrency 1 alone, eagle at length 4 wins: 1.30×" in winner.cautions[0]
+    assert "at concurrency 1, eagle at length 4 looks faster: 1.30×" in winner.cautions[0]
 
 
 def test_built_in_prompts_and_shortened_answers_are_owned_up_to():
@@ -148,3 +149,21 @@ def test_built_in_prompts_and_shortened_answers_are_owned_up_to():
 def test_an_unsteady_baseline_is_pointed_out():
     (caution,) = cautions_of_method(run_of(baseline=[100, 55, 98]))
     assert "from 55.0 to 100.0 tokens/s" in caution
+
+
+def test_a_recorded_gain_is_a_tie_until_enough_repeats_bear_it_out():
+    results = read_results(RECORDED)
+    # Both ran the same prompts, so the ratio of their geometric means is the speed-up.
+    ngram, none = results.arm("ngram").measured("auto"), results.baseline.measurements
+    gain = math.prod(m.tokens_per_second for m in ngram) / math.prod(
+        m.tokens_per_second for m in none
+    )
+    assert recommend(results).drafter == "none"
+
+    for each in results.arms:
+        again = [m.model_copy(update={"repeat": m.repeat + 3}) for m in each.measurements]
+        each.measurements += again
+    results.workload.repeats = 6
+    winner = recommend(results)
+    assert (winner.drafter, winner.length) == ("ngram", "auto")
+    assert winner.speedup.value == pytest.approx(gain ** (1 / 6))

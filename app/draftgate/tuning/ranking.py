@@ -19,6 +19,7 @@ from draftgate.tuning.statistics import SMALLEST_DIFFERENCE, speedup, verdict
 
 _SHORT_ANSWER = 128
 _UNSTEADY = 1.4
+_TIES_NAMED = 3
 
 
 def label(drafter: str, length: Length | None) -> str:
@@ -30,6 +31,12 @@ def label(drafter: str, length: Length | None) -> str:
 def times(ratio: Estimate) -> str:
     interval = "" if ratio.low is None else f" ({ratio.low:.2f}–{ratio.high:.2f})"
     return f"{ratio.value:.2f}×{interval}"
+
+
+def tied_with(winner: Recommendation) -> str:
+    more = len(winner.ties) - _TIES_NAMED
+    rest = f" and {more} more" if more > 0 else ""
+    return f"Tied with it: {', '.join(winner.ties[:_TIES_NAMED])}{rest}."
 
 
 def total(measurements: Iterable[Measurement]) -> Counters:
@@ -161,7 +168,8 @@ def _trimmed(rates: tuple[float | None, ...]) -> list[float | None]:
 
 
 def _ties(results: Results, one: Summary, other: Summary) -> bool:
-    ratio = speedup(*(results.arm(row.drafter).measured(row.length) for row in (one, other)))
+    ours, theirs = (results.arm(row.drafter).measured(row.length) for row in (one, other))
+    ratio = speedup(ours, theirs)
     return ratio is not None and verdict(ratio) == "tie"
 
 
@@ -193,5 +201,7 @@ def _wins_somewhere(results: Results, ranked: list[Summary]) -> list[str]:
         ]
         if wins:
             ratio, name = max(wins, key=lambda win: win[0].value)
-            cautions.append(f"At concurrency {concurrency} alone, {name} wins: {times(ratio)}.")
+            cautions.append(
+                f"Taken alone at concurrency {concurrency}, {name} looks faster: {times(ratio)}."
+            )
     return cautions

@@ -4,7 +4,13 @@ import json
 
 from draftgate.config.schema import NONE
 from draftgate.tuning.progress import printable
-from draftgate.tuning.ranking import against_baseline, baseline_speed, cautions_of_method, times
+from draftgate.tuning.ranking import (
+    against_baseline,
+    baseline_speed,
+    cautions_of_method,
+    tied_with,
+    times,
+)
 from draftgate.tuning.results import Difference, Results, Scenario, Verification
 
 
@@ -41,7 +47,7 @@ def tune_table(results: Results) -> str:
     if winner := results.recommendation:
         lines.append(f"Recommended: {winner.drafter}. {winner.reason}")
         if winner.ties:
-            lines.append(f"Tied with it: {', '.join(winner.ties)}.")
+            lines.append(tied_with(winner))
         lines += winner.cautions
     return printable("\n".join([*lines, *cautions_of_method(results)]))
 
