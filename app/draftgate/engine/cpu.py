@@ -24,6 +24,8 @@ def apply_defaults(
         environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         if environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
             environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // engines)))
+            # ngram's numba would otherwise reset torch to a thread for every logical CPU.
+            environ.setdefault("NUMBA_NUM_THREADS", environ["OMP_NUM_THREADS"].split(",")[0])
             # Spinning threads gain little, and collapse as soon as anything else wants a core.
             environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if not options.keys() & {"compilation_config", "optimization_level"}:

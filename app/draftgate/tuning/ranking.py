@@ -46,9 +46,12 @@ def total(measurements: Iterable[Measurement]) -> Counters:
 def against_baseline(
     results: Results, arm: Arm, length: Length, concurrency: int | None = None
 ) -> Estimate | None:
-    # The winner is picked from the figures over all concurrencies.
-    among = 1 if concurrency else sum(len(each.lengths) for each in results.drafters)
-    return speedup(arm.measured(length, concurrency), results.baseline.measurements, among)
+    if concurrency:
+        return speedup(arm.measured(length, concurrency), results.baseline.measurements)
+    # The winner is picked from these figures.
+    among = sum(len(each.lengths) for each in results.drafters)
+    kin = (arm.measured(other) for other in arm.lengths if other != length)
+    return speedup(arm.measured(length), results.baseline.measurements, among, kin)
 
 
 def baseline_speed(results: Results, concurrency: int) -> float:

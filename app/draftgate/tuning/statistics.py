@@ -16,9 +16,11 @@ SMALLEST_DIFFERENCE = 1.05
 
 _OUTSIDE = 0.1
 
+Groups = Iterable[Sequence[float]]
+
 
 @cache
-def student_t(freedom: int, outside: float) -> float:
+def student_t(freedom: float, outside: float) -> float:
     """The bound that Student's t exceeds, on either side, with that chance."""
     # With t = sqrt(freedom) × tan(angle), the density is a power of the angle's cosine.
     steps = 20_000
@@ -39,27 +41,38 @@ def paired_ratios(
     return dict(ratios)
 
 
-def estimate(groups: Iterable[Sequence[float]], among: int = 1) -> Estimate:
+def estimate(groups: Groups, among: int = 1, kin: Sequence[Groups] = ()) -> Estimate:
     """The geometric mean, each group weighing the same. Noise is the spread within groups.
 
     The best `among` several estimates is partly luck, so their intervals must hold all at once.
+    `kin` are ratios as noisy as these and against the same baseline, which help to judge the noise.
     """
-    logs = [[math.log(ratio) for ratio in group] for group in groups]
+    logs = _logs(groups)
     mean = fmean(fmean(group) for group in logs)
-    freedom = sum(len(group) - 1 for group in logs)
-    if not freedom:
+    repeated = [group for each in (logs, *map(_logs, kin)) for group in each if len(group) > 1]
+    if all(len(group) == 1 for group in logs):
         return Estimate(value=math.exp(mean))
-    pooled = sum(variance(group) * (len(group) - 1) for group in logs if len(group) > 1) / freedom
+    freedom = sum(len(group) - 1 for group in repeated)
+    pooled = sum(variance(group) * (len(group) - 1) for group in repeated) / freedom
     error = math.sqrt(pooled * sum(1 / len(group) for group in logs)) / len(logs)
-    reach = student_t(freedom, _OUTSIDE / among) * error
+    # Sharing the baseline's noise correlates them by a half (Satterthwaite's approximation).
+    reach = student_t(max(1, freedom / (1 + len(kin) / 4)), _OUTSIDE / among) * error
     return Estimate(value=math.exp(mean), low=math.exp(mean - reach), high=math.exp(mean + reach))
 
 
+def _logs(groups: Groups) -> list[list[float]]:
+    return [[math.log(ratio) for ratio in group] for group in groups]
+
+
 def speedup(
-    ours: Iterable[Measurement], theirs: Iterable[Measurement], among: int = 1
+    ours: Iterable[Measurement],
+    theirs: Sequence[Measurement],
+    among: int = 1,
+    kin: Iterable[Iterable[Measurement]] = (),
 ) -> Estimate | None:
     ratios = paired_ratios(ours, theirs)
-    return estimate(ratios.values(), among) if ratios else None
+    others = [other.values() for each in kin if (other := paired_ratios(each, theirs))]
+    return estimate(ratios.values(), among, others) if ratios else None
 
 
 def verdict(ratio: Estimate) -> Literal["faster", "tie", "slower"]:
