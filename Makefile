@@ -2,7 +2,7 @@ BIN := .venv/bin
 LATEST := .cache/vllm-latest
 export PYTHON ?= python3
 
-.PHONY: setup run test test-slow test-latest test-package test-deploy lint bench soak
+.PHONY: setup run test test-slow test-latest test-package test-deploy lint bench bench-auto soak
 
 setup: .venv/installed
 
@@ -39,6 +39,11 @@ lint: setup
 bench: setup
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.serving
+
+bench-auto: setup
+	$(BIN)/python benchmarks/controller.py
+	$(BIN)/python -m benchmarks.auto
+	$(BIN)/python -m benchmarks.auto draft_model
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak

@@ -15,8 +15,8 @@ import zipfile
 from pathlib import Path
 
 VERSION = "0.35.0"
-# What this version pins differently from the CPU build, torch apart: the kernels need their own.
-DEPENDENCIES = ["compressed-tensors==0.20.1", "xgrammar==0.2.9"]
+# What this version adds or pins differently, torch apart: the CPU kernels need their own.
+DEPENDENCIES = ["compressed-tensors==0.20.1", "orjson==3.13.0", "xgrammar==0.2.9"]
 GPU_ONLY = (".so", ".h", ".hpp", ".cuh", ".inl", "/vllm-rs")
 STAMP = "rig.txt"
 

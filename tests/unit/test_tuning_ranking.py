@@ -151,19 +151,13 @@ def test_an_unsteady_baseline_is_pointed_out():
     assert "from 55.0 to 100.0 tokens/s" in caution
 
 
-def test_a_recorded_gain_is_a_tie_until_enough_repeats_bear_it_out():
+def test_a_recorded_gain_wins_by_its_geometric_mean():
     results = read_results(RECORDED)
     # Both ran the same prompts, so the ratio of their geometric means is the speed-up.
     ngram, none = results.arm("ngram").measured("auto"), results.baseline.measurements
     gain = math.prod(m.tokens_per_second for m in ngram) / math.prod(
         m.tokens_per_second for m in none
     )
-    assert recommend(results).drafter == "none"
-
-    for each in results.arms:
-        again = [m.model_copy(update={"repeat": m.repeat + 3}) for m in each.measurements]
-        each.measurements += again
-    results.workload.repeats = 6
     winner = recommend(results)
     assert (winner.drafter, winner.length) == ("ngram", "auto")
     assert winner.speedup.value == pytest.approx(gain ** (1 / 6))

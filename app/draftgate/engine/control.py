@@ -19,6 +19,7 @@ from draftgate.engine import support
 from draftgate.engine.lengths import Lengths
 from draftgate.engine.stats import Tally
 from draftgate.polling import Polled
+from draftgate.speculation.counters import Counters
 
 # EngineCore answers only between steps.
 _PATIENCE = 0.2
@@ -28,6 +29,7 @@ async def control_routes(engine: Any, tally: Tally, lengths: Lengths) -> FastAPI
     router = FastAPI()
     scheduler = Polled(lengths.read)
     await scheduler.refresh(60)
+    decoding = from_vllm = from_scheduler = Counters()
 
     @router.get(STATS_ROUTE)
     async def stats() -> EngineStats:
@@ -35,16 +37,21 @@ async def control_routes(engine: Any, tally: Tally, lengths: Lengths) -> FastAPI
             await scheduler.refresh(_PATIENCE)
         length, steps = scheduler.value or (LengthState(), None)
         counters = tally.counters()
+        # The scheduler's own counts where it keeps them. Summing rises lets it stop keeping them.
+        nonlocal decoding, from_vllm, from_scheduler
         if steps is None:
-            allowed = counters.decode_steps * length.current
-            counters = dataclasses.replace(counters, allowed_draft_tokens=allowed)
+            rise = counters - from_vllm
+            allowed = rise.decode_steps * length.current
+            decoding += dataclasses.replace(rise, allowed_draft_tokens=allowed)
         else:
-            counters = dataclasses.replace(
-                counters,
-                decode_steps=steps.decode_steps,
-                decode_tokens=steps.decode_tokens,
-                allowed_draft_tokens=steps.allowed_draft_tokens,
-            )
+            decoding, from_scheduler = decoding + (steps - from_scheduler), steps
+        from_vllm = counters
+        counters = dataclasses.replace(
+            counters,
+            decode_steps=decoding.decode_steps,
+            decode_tokens=decoding.decode_tokens,
+            allowed_draft_tokens=decoding.allowed_draft_tokens,
+        )
         return EngineStats(
             vllm_version=installed.vllm_version(),
             counters=counters,

@@ -15,6 +15,8 @@ from draftgate.tuning.results import Estimate, Latency, Measurement
 SMALLEST_DIFFERENCE = 1.05
 
 _OUTSIDE = 0.1
+# Variances this far apart are not the same noise.
+_UNLIKE = 100
 
 Groups = Iterable[Sequence[float]]
 
@@ -45,23 +47,31 @@ def estimate(groups: Groups, among: int = 1, kin: Sequence[Groups] = ()) -> Esti
     """The geometric mean, each group weighing the same. Noise is the spread within groups.
 
     The best `among` several estimates is partly luck, so their intervals must hold all at once.
-    `kin` are ratios as noisy as these and against the same baseline, which help to judge the noise.
+    `kin` are other ratios against the same baseline, which help to judge the noise.
     """
     logs = _logs(groups)
     mean = fmean(fmean(group) for group in logs)
-    repeated = [group for each in (logs, *map(_logs, kin)) for group in each if len(group) > 1]
-    if all(len(group) == 1 for group in logs):
+    if (own := _noise(logs)) is None:
         return Estimate(value=math.exp(mean))
-    freedom = sum(len(group) - 1 for group in repeated)
-    pooled = sum(variance(group) * (len(group) - 1) for group in repeated) / freedom
+    noises = [own, *filter(None, (_noise(_logs(each)) for each in kin))]
+    alike = [(v, f) for v, f in noises if own[0] / _UNLIKE <= v <= own[0] * _UNLIKE]
+    freedom = sum(f for _, f in alike)
+    pooled = sum(v * f for v, f in alike) / freedom
     error = math.sqrt(pooled * sum(1 / len(group) for group in logs)) / len(logs)
     # Sharing the baseline's noise correlates them by a half (Satterthwaite's approximation).
-    reach = student_t(max(1, freedom / (1 + len(kin) / 4)), _OUTSIDE / among) * error
+    reach = student_t(max(1, freedom / (1 + (len(alike) - 1) / 4)), _OUTSIDE / among) * error
     return Estimate(value=math.exp(mean), low=math.exp(mean - reach), high=math.exp(mean + reach))
 
 
 def _logs(groups: Groups) -> list[list[float]]:
     return [[math.log(ratio) for ratio in group] for group in groups]
+
+
+def _noise(logs: list[list[float]]) -> tuple[float, int] | None:
+    """The variance within groups and its degrees of freedom, if anything was repeated."""
+    freedom = sum(len(group) - 1 for group in logs)
+    spread = sum(variance(group) * (len(group) - 1) for group in logs if len(group) > 1)
+    return (spread / freedom, freedom) if freedom else None
 
 
 def speedup(
