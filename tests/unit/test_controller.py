@@ -27,6 +27,7 @@ class Traffic:
     plain_step: float = 0.02
     prefill_cost: float = 0.0
     """What a prefill token adds, in plain steps. Above 0, every step has some."""
+    noise: float = 0.08
 
     def speed(self, length):
         tokens = 1 + self.proposes * sum(self.accept**i for i in range(1, length + 1))
@@ -60,7 +61,7 @@ class Engine:
             sizes = [1 + self._accepted(traffic) for _ in range(proposals)]
             sizes += [1] * (traffic.requests - proposals)
             cost = 1 + traffic.token_cost * self.length * proposals / traffic.requests
-            took = traffic.plain_step * cost * self.rng.gauss(1, 0.08)
+            took = traffic.plain_step * cost * self.rng.gauss(1, traffic.noise)
             prefill = self.rng.randint(100, 1500) if traffic.prefill_cost else 0
             extra = (
                 prefill * traffic.prefill_cost * traffic.plain_step * self.rng.gauss(1, 0.15)
@@ -127,6 +128,14 @@ def test_it_starts_by_drafting():
     engine = Engine(start=2)
     engine.run(HOPELESS, 4)
     assert engine.chosen == [2] * 4
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_timing_length_0_on_a_noisy_host_does_not_crowd_out_a_faster_length(seed):
+    noisy = Traffic(accept=0.9, token_cost=0.01, requests=1, noise=0.2)
+    engine = Engine(seed, start=2)
+    engine.run(noisy, 300)
+    assert engine.usual == noisy.best
 
 
 def test_with_drafting_off_it_keeps_probing_at_a_small_cost():

@@ -39,6 +39,9 @@ UNTRIED_FAR_OFF = 0.2
 that has not been probed in this band of batch sizes."""
 BASELINE_DOUBT = 0.05
 """Length 0 is timed until its cost is known this well, for the gain ratio."""
+BASELINE_BUDGET = 0.004
+"""The share of throughput that this may cost. It is apart from the probes', so that it cannot
+crowd out a faster length."""
 
 WATCH_BUDGET = 0.003
 EAGER_WATCH_BUDGET = 0.025
@@ -108,7 +111,7 @@ class Controller:
         self._steps = self._band = 0
         # The latest step with a decision, a draft, a timing without prefill, and a change.
         self._decided = self._drafted_at = self._clean_at = self._calm_since = 0
-        self._credit = SAVINGS
+        self._credit = self._baseline_credit = SAVINGS
         self._tried: set[tuple[int, int]] = set()
         self._timed_plain = False
         self._recent_steps = self._recent_idle = 0.0
@@ -163,6 +166,7 @@ class Controller:
         self._band = band_of(requests)
         steps, self._decided = self._steps - self._decided, self._steps
         self._credit = min(SAVINGS, self._credit + BUDGET * steps)
+        self._baseline_credit = min(SAVINGS, self._baseline_credit + BASELINE_BUDGET * steps)
         self._acceptance.refresh(steps, requests)
         curve = self._costs.curve(requests, self._steps)
         probed = self._length != self.current
@@ -189,9 +193,11 @@ class Controller:
         length = max(leads, key=lambda k: leads[k].promise / (leads[k].loss + 0.02))
         horizon = min(HORIZON, LEAST_HORIZON + 2 * calm)
         worthwhile = leads[length].promise * horizon > leads[length].loss * steps
-        if 0 in leads and self._baseline_is_stale(curve):
-            length, worthwhile = 0, True
-        if worthwhile and self._credit > 0:
+        baseline = 0 in leads and self._baseline_credit > 0 and self._baseline_is_stale(curve)
+        if baseline and not (self._timed_plain and worthwhile and self._credit > 0):
+            self._baseline_credit -= leads[0].loss * steps
+            self._length, self._remaining = 0, steps
+        elif worthwhile and self._credit > 0:
             self._credit -= leads[length].loss * steps
             self._tried.add((self._band, length))
             self._length, self._remaining = length, steps
