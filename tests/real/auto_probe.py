@@ -24,7 +24,9 @@ from draftgate.engine.options import parse_options  # noqa: E402
 
 def probe(model, options, speculation, per_request=False, older_scheduler=False, configure=True):
     launch = Launch.model_construct(
-        speculation=speculation and Speculation(**speculation), per_request_length=per_request
+        speculation=speculation and Speculation(**speculation),
+        per_request_length=per_request,
+        metrics_window=60,
     )
     args = parse_options(model, options)
     args.speculative_config = speculation and dict(speculation["vllm_config"])

@@ -43,6 +43,7 @@ class Launch(Message):
     drafter: str
     speculation: Speculation | None
     per_request_length: bool
+    metrics_window: float
     cpu_share: int
     """The number of engines that share this host's cores."""
     socket: str

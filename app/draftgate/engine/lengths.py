@@ -12,8 +12,6 @@ from draftgate.engine.steering_messages import PLAN_VARIABLE, UTILITY, Plan, Rep
 from draftgate.speculation.counters import Counters, ratio
 
 SCHEDULER = "draftgate.engine.scheduler.build"
-GAIN_WINDOW = 30.0
-"""Seconds that the gain ratio looks back."""
 LARGEST_BATCH = 2048
 """No default of vLLM's `max_num_seqs` is larger."""
 LARGEST_GRAPH_TOKENS = 512
@@ -131,7 +129,7 @@ class Lengths:
         seconds = sum(report.seconds for report in reports)
         plain_seconds = sum(report.plain_seconds for report in reports)
         self._times.append((now, seconds, plain_seconds))
-        while len(self._times) > 1 and self._times[1][0] <= now - GAIN_WINDOW:
+        while len(self._times) > 1 and self._times[1][0] <= now - self._launch.metrics_window:
             self._times.popleft()
         _, earlier, plain_earlier = self._times[0]
         return ratio(plain_seconds - plain_earlier, seconds - earlier)

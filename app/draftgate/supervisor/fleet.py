@@ -33,6 +33,7 @@ class Fleet:
             logs.log_folder(config.server.log_dir),
             {} if installed.is_cpu_build() else assign_devices(config),
             len(config.models),
+            config.server.metrics_window,
         )
         self.models = {
             name: Supervisor(name, model, self._starter, config.server.metrics_window)

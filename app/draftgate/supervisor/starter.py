@@ -69,6 +69,7 @@ class Starter:
     devices: dict[str, tuple[int, ...] | None]
     """By model. Empty on a CPU."""
     engines: int
+    metrics_window: float
     _turns: dict[int, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
     _live: set[EngineProcess] = field(default_factory=set)
 
@@ -115,6 +116,7 @@ class Starter:
             drafter=choice.drafter,
             speculation=choice.plan.speculation,
             per_request_length=model.per_request_length,
+            metrics_window=self.metrics_window,
             cpu_share=self.engines,
         )
         log.info("%s: loading with drafter %s. Engine log: %s", name, choice.drafter, engine.log)
