@@ -1,23 +1,25 @@
 """`auto` against fixed lengths on real vLLM: python -m benchmarks.auto [ngram|draft_model]
 
-Each round starts one engine, so the controller starts cold, and goes through the cells in turn.
-In a cell the length is switched live, and every arm answers the same prompts. `auto` runs twice:
-`arriving` straight from the cell before, which makes up the shifting trace, and then `staying`.
-The controller sees nothing while a length is fixed. `draft_model` adds an engine with no drafter.
-A run during which other processes used the CPU is repeated, up to twice.
+One engine serves all rounds, and its length is switched live. A round goes through the cells in
+turn. In a cell all streams stay busy, and every arm takes the same prompts. `auto` runs twice:
+`arriving` straight from the cell before, and then `staying`. Together they make up the shifting
+trace, since the controller sees nothing while a length is fixed.
+`draft_model` adds an engine with no drafter.
 """
 
 import argparse
+import asyncio
 import contextlib
 import itertools
 import json
 import statistics
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import asdict
 from pathlib import Path
 
 import psutil
 
-from benchmarks.common import CHAT, CODE_EDIT, MODEL, drive, paired_ratio
+from benchmarks.common import CHAT, CODE_EDIT, MODEL, Load, paired_ratio
 from tests.harness import Gateway, serve
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -25,7 +27,7 @@ ENGINE = {"max_model_len": 1024, "kv_cache_memory_bytes": 2**30}
 MIX = [prompt for pair in zip(CODE_EDIT, CHAT, strict=True) for prompt in pair]
 ARRIVING, STAYING, NO_DRAFTER = "arriving", "staying", "no drafter"
 DISTURBED = 0.1
-"""Cores that other processes may use during a run."""
+"""A run during which other processes used more cores than this is pointed out."""
 
 # A cell is its prompts, the streams, and the requests in a run.
 SETUPS = {
@@ -34,11 +36,11 @@ SETUPS = {
         "drafter": {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 4},
         "lengths": (0, 1, 2, 4, 8),
         "cells": {
-            "code-1": (CODE_EDIT, 1, 6),
-            "chat-16": (CHAT, 16, 32),
-            "code-16": (CODE_EDIT, 16, 32),
+            "code-1": (CODE_EDIT, 1, 3),
+            "chat-16": (CHAT, 16, 16),
+            "code-16": (CODE_EDIT, 16, 16),
             "chat-1": (CHAT, 1, 2),
-            "mix-16": (MIX, 16, 32),
+            "mix-16": (MIX, 16, 16),
         },
     },
     "draft_model": {
@@ -54,7 +56,9 @@ def served(model: str, drafter: dict | str) -> contextlib.AbstractContextManager
     return serve({"models": {"bench": {"model": model, "drafter": drafter, "engine": ENGINE}}})
 
 
-def run_round(name: str, cells: list[str], turn: int) -> Iterator[dict]:
+async def run_rounds(
+    name: str, cells: list[str], turns: range, bursts: bool
+) -> AsyncIterator[dict]:
     setup = SETUPS[name]
     lengths = list(setup["lengths"])
     with contextlib.ExitStack() as stack:
@@ -63,34 +67,37 @@ def run_round(name: str, cells: list[str], turn: int) -> Iterator[dict]:
         # `auto` goes in the middle, and the order reverses every round, which cancels drift.
         order = [[length] for length in lengths]
         order.insert(len(order) // 2, [ARRIVING, STAYING])
-        if name == "draft_model":
-            plain = stack.enter_context(served(setup["model"], "none"))
-            order.append([NO_DRAFTER])
-        arms = [arm for group in order[:: -1 if turn % 2 else 1] for arm in group]
-
-        def measure(cell: str, arm: int | str) -> dict:
+        plain = name == "draft_model" and stack.enter_context(served(setup["model"], "none"))
+        for turn, cell in itertools.product(turns, cells):
             pool, streams, requests = setup["cells"][cell]
+            requests = max(requests, 2 * streams) if bursts else requests
             prompts = [pool[(turn * requests + index) % len(pool)] for index in range(requests)]
-            length = arm if isinstance(arm, int) else "auto"
-            gateway.change("bench", num_speculative_tokens=length).raise_for_status()
-            before = foreign_cpu_seconds()
-            run = drive((plain if arm == NO_DRAFTER else gateway).url, prompts, streams)
-            return {
-                "tokens": run.tokens,
-                "seconds": run.seconds,
-                "foreign": (foreign_cpu_seconds() - before) / run.seconds,
-                "gain": gateway.metrics().get("draftgate_proposal_gain_ratio"),
-            }
+            arms = [arm for group in order[:: -1 if turn % 2 else 1] for arm in group]
+            for server, its_arms in [(gateway, arms), (plain, [NO_DRAFTER])][: 2 if plain else 1]:
+                async for run in run_cell(server, its_arms, prompts, streams, bursts):
+                    yield {"setup": name, "bursts": bursts, "round": turn, "cell": cell, **run}
 
-        for previous, cell in itertools.pairwise([None, *cells]):
-            for arm in arms:
-                tries = [measure(cell, arm)]
-                while tries[-1]["foreign"] > DISTURBED and len(tries) < 3:
-                    if arm == ARRIVING and previous:
-                        measure(previous, arm)
-                    tries.append(measure(cell, arm))
-                run = min(tries, key=lambda run: run["foreign"]) | {"tries": len(tries)}
-                yield {"setup": name, "round": turn, "cell": cell, "arm": str(arm), **run}
+
+async def run_cell(
+    gateway: Gateway, arms: list[int | str], prompts: list[str], streams: int, bursts: bool
+) -> AsyncIterator[dict]:
+    async def select(arm: int | str) -> None:
+        if arm != NO_DRAFTER:
+            change = {"num_speculative_tokens": arm if isinstance(arm, int) else "auto"}
+            (await asyncio.to_thread(gateway.change, "bench", **change)).raise_for_status()
+
+    async with Load(gateway.url, streams) as load:
+        if streams > 1 and not bursts:
+            await select(arms[0])
+            await load.fill(prompts)
+        for arm in arms:
+            await select(arm)
+            before = foreign_cpu_seconds()
+            run = await load.run(prompts, drain=bursts)
+            foreign = (foreign_cpu_seconds() - before) / run.seconds
+            metrics = await asyncio.to_thread(gateway.metrics)
+            gain = metrics.get("draftgate_proposal_gain_ratio")
+            yield {"arm": str(arm), **asdict(run), "foreign": foreign, "gain": gain}
 
 
 def foreign_cpu_seconds() -> float:
@@ -111,35 +118,38 @@ def report(runs: list[dict]) -> None:
     if not rounds:
         raise SystemExit("no round has every cell: run one, or name fewer with --cells")
 
-    def speeds(arms_by_cell: dict[str, str]) -> list[float]:
-        picked = ([found[cell, arm, turn] for cell, arm in arms_by_cell.items()] for turn in rounds)
+    def speeds(parts: Iterable[tuple[str, str]]) -> list[float]:
+        """Each round's tokens/s over some runs, given by cell and arm."""
+        picked = zip(*([found[*part, turn] for turn in rounds] for part in parts), strict=True)
         return [sum(r["tokens"] for r in p) / sum(r["seconds"] for r in p) for p in picked]
 
-    disturbed = sum(run["foreign"] > DISTURBED for run in runs)
-    print(f"tokens/s over {len(rounds)} rounds; {disturbed} of {len(runs)} runs stayed disturbed")
-    best = {}
-    for label, part in [*((cell, [cell]) for cell in cells), ("shifting", cells)]:
-        figures = {arm: speeds(dict.fromkeys(part, arm)) for arm in arms}
-        medians = {arm: statistics.median(figures[arm]) for arm in arms}
-        best[label] = max(fixed, key=medians.get)
+    def best_of(label: str, figures: dict[str, list[float]]) -> str:
+        medians = {arm: statistics.median(figures[arm]) for arm in figures}
         print(f"{label}: " + ", ".join(f"{arm} = {speed:.1f}" for arm, speed in medians.items()))
-        for arm in (ARRIVING,) if label == "shifting" else (STAYING, ARRIVING):
-            ratio = paired_ratio(figures[arm], figures[best[label]])
-            print(f"  auto {arm} ÷ length {best[label]}: {ratio}")
-        if label == "shifting":
-            each_best = speeds({cell: best[cell] for cell in cells})
-            ratio = paired_ratio(each_best, figures[best[label]])
-            print(f"  each cell at its best length ÷ length {best[label]}: {ratio}")
-            continue
+        return max(fixed, key=medians.get)
+
+    disturbed = sum(run["foreign"] > DISTURBED for run in runs)
+    print(f"tokens/s over {len(rounds)} rounds; {disturbed} of {len(runs)} runs were disturbed")
+    best = {}
+    for cell in cells:
+        figures = {arm: speeds([(cell, arm)]) for arm in arms}
+        length = best[cell] = best_of(cell, figures)
+        for arm in (STAYING, ARRIVING):
+            print(f"  auto {arm} ÷ length {length}: {paired_ratio(figures[arm], figures[length])}")
         if NO_DRAFTER in arms:
             print(f"  auto ÷ no drafter: {paired_ratio(figures[STAYING], figures[NO_DRAFTER])}")
-        gains = [found[label, STAYING, turn]["gain"] for turn in rounds]
+        gains = [found[cell, STAYING, turn]["gain"] for turn in rounds]
         if None not in gains:
             measured = [a / b for a, b in zip(figures[STAYING], figures["0"], strict=True)]
             print(
                 f"  gain ratio {statistics.median(gains):.2f}, measured "
                 f"{statistics.median(measured):.2f}: {paired_ratio(gains, measured)}"
             )
+    figures = {arm: speeds((cell, arm) for cell in cells) for arm in fixed}
+    figures["auto"] = speeds(itertools.product(cells, (ARRIVING, STAYING)))
+    length = best_of("shifting", figures)
+    for label, ours in ("auto", figures["auto"]), ("each cell at its best", speeds(best.items())):
+        print(f"  {label} ÷ length {length}: {paired_ratio(ours, figures[length])}")
 
 
 def main() -> None:
@@ -147,8 +157,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("setup", nargs="?", choices=SETUPS, default="ngram")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--cells", nargs="+", help="some of the set-up's cells; by default all")
+    parser.add_argument("--bursts", action="store_true", help="start and end every run idle")
     parser.add_argument("--results", type=Path, help="a file that gathers rounds across calls")
     args = parser.parse_args()
     known = list(SETUPS[args.setup]["cells"])
@@ -158,14 +169,20 @@ def main() -> None:
     runs = []
     if args.results and args.results.exists():
         saved = map(json.loads, filter(str.strip, args.results.read_text().splitlines()))
-        runs = [run for run in saved if run["setup"] == args.setup and run["cell"] in cells]
+        wanted = [(args.setup, args.bursts, cell) for cell in cells]
+        runs = [run for run in saved if (run["setup"], run["bursts"], run["cell"]) in wanted]
     first = max((run["round"] + 1 for run in runs), default=0)
-    for turn in range(first, first + args.rounds):
-        for run in run_round(args.setup, cells, turn):
+
+    async def gather() -> None:
+        turns = range(first, first + args.rounds)
+        async for run in run_rounds(args.setup, cells, turns, args.bursts):
             runs.append(run)
             if args.results:
                 with args.results.open("a") as file:
                     print(json.dumps(run), file=file)
+
+    if args.rounds:
+        asyncio.run(gather())
     report(runs)
 
 

@@ -7,14 +7,17 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import aiohttp
 
 from benchmarks.workloads import CHAT, CODE_EDIT
 
-__all__ = ["CHAT", "CODE_EDIT", "MODEL", "Run", "drive", "interleave", "paired_ratio"]
+__all__ = ["CHAT", "CODE_EDIT", "MODEL", "Load", "Run", "drive", "interleave", "paired_ratio"]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ANSWER = 64
+"""Tokens in an answer."""
 
 
 @dataclass(frozen=True)
@@ -27,37 +30,76 @@ class Run:
         return self.tokens / self.seconds
 
 
-def drive(url: str, prompts: Iterable[str], streams: int, max_tokens: int = 64) -> Run:
-    """Stream greedy chat answers to all the prompts, `streams` at a time."""
-    return asyncio.run(_drive(url, prompts, streams, max_tokens))
+class Load:
+    """Streams greedy chat answers, `streams` at a time, and counts tokens as they arrive."""
+
+    def __init__(self, url: str, streams: int) -> None:
+        timeout = aiohttp.ClientTimeout(total=900)
+        self._session = aiohttp.ClientSession(url, timeout=timeout, raise_for_status=True)
+        self._streams, self._tokens = streams, 0
+        self._asking: set[asyncio.Task[None]] = set()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for task in self._asking:
+            task.cancel()
+        await asyncio.gather(*self._asking, return_exceptions=True)
+        await self._session.close()
+
+    async def fill(self, prompts: Sequence[str]) -> None:
+        """Starts every stream, with lengths that make the answers end evenly spread."""
+        for index in range(self._streams):
+            self._start(prompts[index % len(prompts)], ANSWER * (index + 1) // self._streams)
+        await self._wait(self._streams - 1)
+
+    async def run(self, prompts: Iterable[str], drain: bool, max_tokens: int = ANSWER) -> Run:
+        """Gives each prompt to a free stream. Ends when one is free again, or all with `drain`."""
+        tokens, began = self._tokens, time.perf_counter()
+        for prompt in prompts:
+            self._start(prompt, max_tokens)
+            await self._wait(self._streams - 1)
+        if drain:
+            await self._wait(0)
+        return Run(self._tokens - tokens, time.perf_counter() - began)
+
+    def _start(self, prompt: str, max_tokens: int) -> None:
+        self._asking.add(asyncio.create_task(self._ask(prompt, max_tokens)))
+
+    async def _wait(self, busy: int) -> None:
+        while len(self._asking) > busy:
+            done, self._asking = await asyncio.wait(self._asking, return_when="FIRST_COMPLETED")
+            for task in done:
+                task.result()
+
+    async def _ask(self, prompt: str, max_tokens: int) -> None:
+        body = {
+            "messages": [{"role": "user", "content": prompt}],
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "stream": True,
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+            # No run may profit from a prefix that an earlier one cached.
+            "cache_salt": uuid.uuid4().hex,
+        }
+        counted = 0
+        async with self._session.post("/v1/chat/completions", json=body) as response:
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    tokens = json.loads(line.removeprefix(b"data: "))["usage"]["completion_tokens"]
+                    self._tokens += tokens - counted
+                    counted = tokens
 
 
-async def _drive(url: str, prompts: Iterable[str], streams: int, max_tokens: int) -> Run:
-    waiting = iter(prompts)
+def drive(url: str, prompts: Iterable[str], streams: int, max_tokens: int = ANSWER) -> Run:
+    """Answers all the prompts, from an idle server to an idle server."""
 
-    async def stream(session: aiohttp.ClientSession) -> int:
-        return sum([await _ask(session, prompt, max_tokens) for prompt in waiting])
+    async def burst() -> Run:
+        async with Load(url, streams) as load:
+            return await load.run(prompts, drain=True, max_tokens=max_tokens)
 
-    timeout = aiohttp.ClientTimeout(total=900)
-    async with aiohttp.ClientSession(url, timeout=timeout, raise_for_status=True) as session:
-        began = time.perf_counter()
-        counts = await asyncio.gather(*(stream(session) for _ in range(streams)))
-        return Run(sum(counts), time.perf_counter() - began)
-
-
-async def _ask(session: aiohttp.ClientSession, prompt: str, max_tokens: int) -> int:
-    body = {
-        "messages": [{"role": "user", "content": prompt}],
-        "max_tokens": max_tokens,
-        "temperature": 0,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-        # No run may profit from a prefix that an earlier one cached.
-        "cache_salt": uuid.uuid4().hex,
-    }
-    async with session.post("/v1/chat/completions", json=body) as response:
-        events = (await response.read()).split(b"\n\n")
-    return int(json.loads(events[-3].removeprefix(b"data: "))["usage"]["completion_tokens"])
+    return asyncio.run(burst())
 
 
 def interleave(arms: Mapping[str, Callable[[int], float]], rounds: int) -> dict[str, list[float]]:
