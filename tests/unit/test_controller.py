@@ -215,6 +215,27 @@ def test_its_gain_matches_the_simulated_one(traffic):
     assert gain == pytest.approx(speed, rel=0.1)
 
 
+def test_a_stall_is_not_counted_as_gain():
+    engine = Engine()
+    engine.run(EASY, 500)
+    controller = engine.controller
+    saved = controller.plain_seconds - controller.seconds
+    engine.run(EASY, 1, stall=lambda index: 60.0)
+    assert controller.plain_seconds - controller.seconds == pytest.approx(saved, rel=0.02)
+
+
+def test_a_new_batch_size_stays_out_of_the_gain_until_length_0_is_known_there():
+    engine = Engine()
+    engine.run(replace(EASY, requests=1), 500)
+    crowd = replace(EASY, token_cost=0.4, requests=128, plain_step=0.05)
+    seconds, plain_seconds = engine.controller.seconds, engine.controller.plain_seconds
+    engine.run(crowd, 1)
+    assert engine.controller.seconds == seconds
+    speed = engine.run(crowd, 300)
+    gain = (engine.controller.plain_seconds - plain_seconds) / (engine.controller.seconds - seconds)
+    assert gain == pytest.approx(speed, rel=0.1)
+
+
 def test_prefill_counts_on_both_sides_of_the_gain():
     engine = Engine()
     engine.run(EASY, 500)

@@ -39,9 +39,13 @@ UNTRIED_FAR_OFF = 0.2
 that has not been probed in this band of batch sizes."""
 BASELINE_DOUBT = 0.05
 """Length 0 is timed until its cost is known this well, for the gain ratio."""
-BASELINE_BUDGET = 0.004
+BASELINE_BUDGET = 0.006
 """The share of throughput that this may cost. It is apart from the probes', so that it cannot
 crowd out a faster length."""
+GAIN_DOUBT = 0.1
+"""Beyond this, length 0 must be timed at a batch size before its steps count towards the gain."""
+STALL = 2.0
+"""Time beyond this many expected steps is a stall, which length 0 would have had too."""
 
 WATCH_BUDGET = 0.003
 EAGER_WATCH_BUDGET = 0.025
@@ -113,7 +117,8 @@ class Controller:
         self._decided = self._drafted_at = self._clean_at = self._calm_since = 0
         self._credit = self._baseline_credit = SAVINGS
         self._tried: set[tuple[int, int]] = set()
-        self._timed_plain = False
+        self._plain_bands: set[int] = set()
+        self._baseline_doubt = inf
         self._recent_steps = self._recent_idle = 0.0
 
     @property
@@ -131,29 +136,35 @@ class Controller:
     def observe(self, step: Step) -> None:
         requests = step.requests
         if not requests:
-            self._account(step.seconds, step.seconds)
+            self._account(self._band, step.seconds, step.seconds)
             return
         self._steps += 1
         if step.length:
             self._drafted_at = self._steps
         if self._acceptance.observe(step) and self._decided:
             self._remaining, self._calm_since = 0, self._steps
-        curve = self._costs.curve(requests, self._steps)
+        band, curve = band_of(requests), self._costs.curve(requests, self._steps)
         drafted = step.draft_tokens / requests
         if step.steady and not step.prefill:
             self._clean_at = self._steps
         usable = step.steady and (not step.prefill or self._steps - self._clean_at > PATIENCE)
         if usable and 0 < step.seconds < inf:
             curve.observe(requests, drafted, step.prefill, step.seconds)
-            self._timed_plain |= not drafted
+            if not drafted:
+                self._plain_bands.add(band)
         # Prefill takes as long at any length, so only the decoding part of a step is scaled.
         cost = curve.value(drafted)
-        decoding = min(step.seconds, exp(cost)) if step.prefill else step.seconds
+        decoding = min(step.seconds, exp(cost) * (1 if step.prefill else STALL))
         gain = step.tokens / requests * exp(curve.value(0) - cost)
-        self._account(step.seconds, step.seconds + decoding * (gain - 1))
+        self._account(band, step.seconds, step.seconds + decoding * (gain - 1))
 
-    def _account(self, seconds: float, plain_seconds: float) -> None:
-        if self._timed_plain and 0 < seconds < inf:
+    def _has_baseline(self, band: int) -> bool:
+        # The doubt dates from the last decision, so it says nothing of a distant batch size.
+        inferred = abs(band - self._band) <= 1 and self._baseline_doubt <= GAIN_DOUBT
+        return inferred or band in self._plain_bands
+
+    def _account(self, band: int, seconds: float, plain_seconds: float) -> None:
+        if self._has_baseline(band) and 0 < seconds < inf:
             self.seconds += seconds
             self.plain_seconds += plain_seconds
 
@@ -175,6 +186,9 @@ class Controller:
         if not self._costs.measured:
             return
         leads = self._leads(curve, requests)
+        if self._plain_bands:
+            present = curve.at(self._acceptance.forecasts[self.current].drafted)
+            self._baseline_doubt = sqrt(curve.doubt(curve.at(0), present))
         idle = self.current == 0 or (0 in leads and leads[0].mean > -IDLE_GAIN)
         keep = (1 - 1 / IDLE_MEMORY) ** steps
         self._recent_steps = self._recent_steps * keep + steps
@@ -186,18 +200,21 @@ class Controller:
         elif probed and not (self.current == 0 and self._acceptance.rising):
             self._remaining = REST if self.current else WATCH_GAP
         else:
-            self._probe(leads, curve)
+            self._probe(leads)
 
-    def _probe(self, leads: dict[int, _Lead], curve: Curve) -> None:
+    def _probe(self, leads: dict[int, _Lead]) -> None:
         steps, calm = HOLD + self._lag, self._steps - self._calm_since
         length = max(leads, key=lambda k: leads[k].promise / (leads[k].loss + 0.02))
         horizon = min(HORIZON, LEAST_HORIZON + 2 * calm)
         worthwhile = leads[length].promise * horizon > leads[length].loss * steps
-        baseline = 0 in leads and self._baseline_credit > 0 and self._baseline_is_stale(curve)
-        if baseline and not (self._timed_plain and worthwhile and self._credit > 0):
+        worthwhile = worthwhile and self._credit > 0
+        first_timing = not self._has_baseline(self._band) and (self._band, 0) not in self._tried
+        retiming = self._baseline_doubt > BASELINE_DOUBT and self._baseline_credit > 0
+        if 0 in leads and (first_timing or (retiming and not worthwhile)):
             self._baseline_credit -= leads[0].loss * steps
+            self._tried.add((self._band, 0))
             self._length, self._remaining = 0, steps
-        elif worthwhile and self._credit > 0:
+        elif worthwhile:
             self._credit -= leads[length].loss * steps
             self._tried.add((self._band, length))
             self._length, self._remaining = length, steps
@@ -207,10 +224,6 @@ class Controller:
             gap = max(WATCH_GAP, leads[length].loss * self._lag / budget)
             if self._steps - self._drafted_at >= gap or self._acceptance.rising:
                 self._length, self._remaining = length, self._lag
-
-    def _baseline_is_stale(self, curve: Curve) -> bool:
-        present = curve.at(self._acceptance.forecasts[self.current].drafted)
-        return not self._timed_plain or curve.doubt(curve.at(0), present) > BASELINE_DOUBT**2
 
     def _leads(self, curve: Curve, requests: int) -> dict[int, _Lead]:
         forecasts = self._acceptance.forecasts
