@@ -1,9 +1,9 @@
 """`auto` against fixed lengths on real vLLM: python -m benchmarks.auto [ngram|draft_model]
 
-One engine serves all rounds, and its length is switched live. A round goes through the cells in
-turn. In a cell all streams stay busy, and every arm takes the same prompts. `auto` runs twice:
-`arriving` straight from the cell before, and then `staying`. Together they make up the shifting
-trace, since the controller sees nothing while a length is fixed.
+One engine serves all rounds of a call, so the controller is cold in the first alone. A round goes
+through the cells in turn, and switches the length live. In a cell all streams stay busy, and every
+arm takes the same prompts. `auto` runs twice: `arriving` straight from the cell before, and then
+`staying`. These make up the shifting trace, as the controller sees nothing under a fixed length.
 `draft_model` adds an engine with no drafter.
 """
 
@@ -39,7 +39,7 @@ SETUPS = {
             "code-1": (CODE_EDIT, 1, 3),
             "chat-16": (CHAT, 16, 16),
             "code-16": (CODE_EDIT, 16, 16),
-            "chat-1": (CHAT, 1, 2),
+            "chat-1": (CHAT, 1, 1),
             "mix-16": (MIX, 16, 16),
         },
     },
@@ -72,8 +72,10 @@ async def run_rounds(
             pool, streams, requests = setup["cells"][cell]
             requests = max(requests, 2 * streams) if bursts else requests
             prompts = [pool[(turn * requests + index) % len(pool)] for index in range(requests)]
-            arms = [arm for group in order[:: -1 if turn % 2 else 1] for arm in group]
-            for server, its_arms in [(gateway, arms), (plain, [NO_DRAFTER])][: 2 if plain else 1]:
+            way = -1 if turn % 2 else 1
+            servers = [(gateway, [arm for group in order[::way] for arm in group])]
+            servers += [(plain, [NO_DRAFTER])] if plain else []
+            for server, its_arms in servers[::way]:
                 async for run in run_cell(server, its_arms, prompts, streams, bursts):
                     yield {"setup": name, "bursts": bursts, "round": turn, "cell": cell, **run}
 
@@ -90,6 +92,7 @@ async def run_cell(
         if streams > 1 and not bursts:
             await select(arms[0])
             await load.fill(prompts)
+            await load.run(prompts, drain=False)  # A mixed batch needs one turnover to settle.
         for arm in arms:
             await select(arm)
             before = foreign_cpu_seconds()
@@ -150,6 +153,7 @@ def report(runs: list[dict]) -> None:
     length = best_of("shifting", figures)
     for label, ours in ("auto", figures["auto"]), ("each cell at its best", speeds(best.items())):
         print(f"  {label} ÷ length {length}: {paired_ratio(ours, figures[length])}")
+    print(f"  auto in the first round, from cold: {figures['auto'][0] / figures[length][0]:.2f}")
 
 
 def main() -> None:
