@@ -155,7 +155,7 @@ class Controller:
         # Prefill takes as long at any length, so only the decoding part of a step is scaled.
         cost = curve.value(drafted)
         decoding = min(step.seconds, exp(cost) * (1 if step.prefill else STALL))
-        gain = step.tokens / requests * exp(curve.value(0) - cost)
+        gain = step.tokens / requests * exp(curve.plain - cost)
         self._account(band, step.seconds, step.seconds + decoding * (gain - 1))
 
     def _has_baseline(self, band: int) -> bool:
@@ -251,4 +251,4 @@ def _cost(curve: Curve, forecast: Forecast, requests: int) -> tuple[Weights, flo
     point = [(index, weight * some) for index, weight in curve.at(drafted) if weight]
     if some < 1:
         point.append((0, 1 - some))
-    return point, some * exp(curve.value(drafted)) + (1 - some) * exp(curve.value(0))
+    return point, some * exp(curve.value(drafted)) + (1 - some) * exp(curve.plain)

@@ -63,14 +63,19 @@ class Curve:
 
     def at(self, drafted: float) -> Weights:
         """The point for some draft tokens per request."""
-        upper = min(bisect_right(self._lengths, drafted), len(self._lengths) - 1)
+        upper = bisect_right(self._lengths, drafted, 0, len(self._lengths) - 1)
         low, high = self._lengths[upper - 1], self._lengths[upper]
-        share = min(1.0, (drafted - low) / (high - low))
+        share = (drafted - low) / (high - low) if drafted < high else 1.0
         return [(upper - 1, 1 - share), (upper, share)]
 
     def value(self, drafted: float) -> float:
         (low, a), (high, b) = self.at(drafted)
         return a * self._mean[low] + b * self._mean[high] + self._mean[-1]
+
+    @property
+    def plain(self) -> float:
+        """The value at length 0."""
+        return self._mean[0] + self._mean[-1]
 
     def doubt(self, one: Weights, other: Weights) -> float:
         """The variance of the difference between two points."""
