@@ -12,7 +12,7 @@ COMMANDS = ("serve", "check", "tune", "verify", "recipes")
 
 
 def drop_closed_path_entries() -> None:
-    """With /root/.local/bin on PATH, torch's search for an absent tool raises PermissionError."""
+    """A base image's PATH may name root's folders, where torch's search raises PermissionError."""
     entries = os.environ["PATH"].split(os.pathsep)
     os.environ["PATH"] = os.pathsep.join(entry for entry in entries if os.access(entry, os.X_OK))
 
