@@ -209,6 +209,7 @@ def test_the_status_page_shows_live_figures_and_loads_nothing_else(pod, traffic,
     expect(page.locator("h2")).to_have_text("tiny")
     expect(page.locator(".state")).to_have_text("ready")
     expect(page.locator(".value")).to_have_text([re.compile(r"^\d.*")] * 4, timeout=60_000)
+    expect(page.locator(".verdict")).to_be_visible()
     expect(page.locator(".rate").first).to_have_text(re.compile(r"\d+%"))
     expect(page.locator(".curve").first).to_have_attribute("d", re.compile("L"), timeout=60_000)
     assert asked == {"/", "/admin/models"}

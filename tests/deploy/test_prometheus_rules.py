@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from .dashboard import queries
+from .dashboard import DASHBOARD, queries
 from .tools import ROOT, run
 
 pytestmark = pytest.mark.deploy
@@ -226,6 +226,12 @@ def test_a_figure_is_right_across_replicas(record, panel, index, expected, tmp_p
         for query in (f"{level}:draftgate_{record}", queries()[panel][index])
     ]
     assert "SUCCESS" in promtool_test(tmp_path, FLEET, promql_expr_test=checks)
+
+
+def test_the_gain_is_the_dashboards_first_panel():
+    panels = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
+    top_left = min(panels, key=lambda panel: (panel["gridPos"]["y"], panel["gridPos"]["x"]))
+    assert panels[0]["title"] == top_left["title"] == "Gain from drafting"
 
 
 def test_vllms_series_are_charted_under_the_drafter_of_their_own_replica(tmp_path):

@@ -60,8 +60,8 @@ def troubled():
     figures = model()["figures"] | {"position_acceptance_rate": [0.5] * 16}
     return [
         model(name=long, model=long, warnings=[long], figures=figures),
-        model(state="failed", last_error="out of memory"),
-        model(state="swapping", last_swap=swap("running")),
+        with_gain(None, state="failed", last_error="out of memory"),
+        with_gain(0.8, state="swapping", last_swap=swap("running")),
     ]
 
 
@@ -95,10 +95,47 @@ def test_a_model_shows_its_state_drafter_and_figures(page):
     expect(page.locator(".state")).to_have_text("ready")
     expect(page.locator(".value")).to_have_text(["6,123", "63%", "3.50", "4.0"])
     expect(page.locator(".rate")).to_have_text(["90%", "70%", "50%", "40%"])
-    for fact in ("spark (dspark)", "auto, now 4 (of 0, 2, 4)", "2.25×"):
+    for fact in ("spark (dspark)", "auto, now 4 (of 0, 2, 4)"):
         expect(page.locator(".facts")).to_contain_text(fact)
     bar, track = (page.locator(part).nth(2).bounding_box() for part in (".bar", ".track"))
     assert bar["height"] == pytest.approx(track["height"] / 2, abs=1)
+
+
+def test_the_gain_ratio_is_the_first_and_largest_figure(page):
+    Gateway([model(warnings=["Slow."])]).open(page)
+    expect(page.locator(".ratio")).to_have_text("2.25×")
+    gain = page.locator(".ratio").bounding_box()
+    others = [node.bounding_box() for node in page.locator(".value, .rate, article .note").all()]
+    assert len(others) == 9
+    assert all(gain["y"] + gain["height"] <= other["y"] for other in others)
+    assert all(gain["height"] > other["height"] for other in others)
+
+
+def with_gain(ratio, **changes):
+    return model(figures=model()["figures"] | {"proposal_gain_ratio": ratio}, **changes)
+
+
+def test_the_gain_ratio_is_put_in_words(page):
+    Gateway([with_gain(ratio) for ratio in (1.3, 1.049, 1.04, 0.96, 0.8)]).open(page)
+    expect(page.locator(".ratio")).to_have_text(["1.30×", "1.05×", "1.04×", "0.96×", "0.80×"])
+    words = ["Faster than"] * 2 + ["About as fast as"] * 2 + ["Slower than"]
+    expect(page.locator(".verdict")).to_have_text([f"{w} with drafting off" for w in words])
+
+
+def test_an_absent_gain_ratio_is_explained(page):
+    idle = dict.fromkeys(model()["figures"]) | IDLE | {"position_acceptance_rate": []}
+    cases = {
+        "Still measuring": with_gain(None),
+        "Idle": model(figures=idle, requests_in_flight=0),
+        "Fixed length": with_gain(None, num_speculative_tokens=4),
+        "Drafting is never off": with_gain(None, candidate_lengths=[2, 4]),
+        "No drafter": with_gain(None, drafter="none", num_speculative_tokens=0),
+        # Until an engine reports, the length reads as a fixed 0.
+        "Not ready": model(figures=idle, state="starting", num_speculative_tokens=0),
+    }
+    Gateway(list(cases.values())).open(page)
+    expect(page.locator(".verdict")).to_have_text(list(cases))
+    expect(page.locator(".ratio:visible")).to_have_count(0)
 
 
 def test_no_data_is_a_dash_and_a_gap_never_a_zero(page):

@@ -13,12 +13,12 @@ def figures(supervisor: Supervisor) -> views.Figures:
     now = time.monotonic()
     recent = supervisor.ledger.recent(now)
     return views.Figures(
+        proposal_gain_ratio=supervisor.length.gain_ratio if recent.decode_steps else None,
         output_tokens_per_second=supervisor.ledger.tokens_per_second(now),
         acceptance_rate=recent.acceptance_rate,
         mean_accepted_length=recent.mean_accepted_length,
         tokens_per_step=recent.tokens_per_step,
         proposal_length=recent.proposal_length,
-        proposal_gain_ratio=supervisor.length.gain_ratio if recent.decode_steps else None,
         position_acceptance_rate=list(recent.position_acceptance_rates),
     )
 

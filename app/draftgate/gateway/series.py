@@ -23,13 +23,13 @@ _COUNTERS = {
     "allowed_draft_tokens": "Proposal lengths allowed, summed over decode steps.",
 }
 _GAUGES = {
+    "proposal_gain_ratio": "Tokens/s over tokens/s with drafting off under the same load.",
     "acceptance_rate": "Accepted tokens per draft token, over the recent window.",
     "mean_accepted_length": "One plus accepted tokens per proposal, over the recent window.",
     "output_tokens_per_second": "Tokens generated per second; 0 when idle.",
     "position_acceptance_rate": "Share of the proposals that long accepted at a position.",
     "tokens_per_step": "Tokens per decode step, steps with no draft included.",
     "proposal_length": "Mean proposal length allowed, over the recent window.",
-    "proposal_gain_ratio": "Measured speed relative to length 0 under the same load.",
 }
 
 

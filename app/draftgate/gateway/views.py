@@ -10,12 +10,13 @@ from draftgate.config import fields
 class Figures(BaseModel):
     """Over the recent window. A ratio with no data is null."""
 
+    proposal_gain_ratio: float | None
+    """Tokens/s ÷ tokens/s with drafting off under the same load. Only with `auto`."""
     output_tokens_per_second: float
     acceptance_rate: float | None
     mean_accepted_length: float | None
     tokens_per_step: float | None
     proposal_length: float | None
-    proposal_gain_ratio: float | None
     position_acceptance_rate: list[float | None]
 
 

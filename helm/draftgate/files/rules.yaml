@@ -31,7 +31,7 @@ groups:
           /
           (sum by (namespace, job, model_name, drafter, method) (rate(draftgate_decode_steps_total{job="draftgate"}[5m])) > 0)
 
-      # All the replicas' tokens ÷ the tokens that they would give at length 0.
+      # All the replicas' tokens ÷ the tokens that they would give with drafting off.
       - record: drafter:draftgate_proposal_gain:ratio_rate5m
         expr: |
           sum by (namespace, job, model_name, drafter, method) (
@@ -80,7 +80,7 @@ groups:
         annotations:
           summary: "{{ $labels.model_name }} has kept the proposal length of {{ $labels.drafter }} near 0 for an hour."
           description: >-
-            Drafting does not pay under this load, and an idle drafter still costs memory and time.
+            Drafting does not pay under this load, and the drafter holds its memory even with drafting off.
             Run `draftgate tune` at this concurrency, then select its winner, which may be none.
 
       # A first load gets an hour.
