@@ -14,6 +14,42 @@ TARGET = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", **TEXT}
 GEMMA = {"model_type": "gemma4", "text_config": TEXT, "vision_config": {"hidden_size": 16}}
 WITH_MTP = {"model_type": "qwen3_5", "text_config": TEXT | {"mtp_num_hidden_layers": 1}}
 
+# The recurrent layers of each family of hybrid targets. Eight of the twelve layers are such.
+DELTA_NET = {
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 4,
+    "linear_num_key_heads": 16,
+    "linear_key_head_dim": 64,
+    "linear_num_value_heads": 32,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "mamba_ssm_dtype": "float32",
+}
+NEMOTRON = {
+    "hybrid_override_pattern": "MM*MM-MM*MME",
+    "mamba_num_heads": 16,
+    "mamba_head_dim": 8,
+    "n_groups": 1,
+    "ssm_state_size": 32,
+    "conv_kernel": 4,
+}
+GRANITE = {
+    "layer_types": ["mamba", "mamba", "attention"] * 4,
+    "mamba_expand": 2,
+    "mamba_n_heads": 16,
+    "mamba_d_head": 8,
+    "mamba_n_groups": 4,
+    "mamba_d_state": 32,
+    "mamba_d_conv": 3,
+}
+KIMI = {
+    "linear_attn_config": {
+        "kda_layers": [1, 2, 4, 5, 7, 8, 10, 11],
+        "num_heads": 8,
+        "head_dim": 16,
+        "short_conv_kernel_size": 4,
+    }
+}
+
 EAGLE3 = HEAD | {
     "architectures": ["LlamaForCausalLMEagle3"],
     "draft_vocab_size": 100,

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from draftgate.config.schema import NONE, Config, Model
@@ -41,6 +42,10 @@ def check_devices(config: Config) -> list[Finding]:
     for group, devices in shared.items():
         findings += _check_sharing({name: config.models[name] for name in group}, devices)
     return findings
+
+
+def option_count(options: Mapping[str, Any], key: str, default: int) -> int:
+    return math.ceil(_number(options.get(key), default))
 
 
 def _check_count(name: str, model: Model) -> list[Finding]:

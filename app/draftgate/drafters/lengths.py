@@ -38,11 +38,16 @@ def choose_lengths(declared: Drafter, method: str, draft: Checkpoint | None) -> 
     return Lengths(own, candidates)
 
 
+def longest_length(declared: Drafter, lengths: Lengths) -> int:
+    """The length that vLLM is set up for, or 0 where that is left to vLLM."""
+    length = declared.num_speculative_tokens
+    return max(lengths.candidates, default=length if isinstance(length, int) else 0)
+
+
 def check_lengths(
     declared: Drafter, lengths: Lengths, method: str, draft: Checkpoint | None, report: Report
 ) -> None:
-    length = declared.num_speculative_tokens
-    largest = max(lengths.candidates, default=length if isinstance(length, int) else 0)
+    largest = longest_length(declared, lengths)
     if draft is None or not largest:
         return
     layers = formats.mtp_layers(draft) if method == "mtp" else None

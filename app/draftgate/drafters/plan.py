@@ -14,6 +14,7 @@ from draftgate.drafters.fit import Pairing, check_fit
 from draftgate.drafters.lengths import check_lengths, choose_lengths
 from draftgate.drafters.methods import describe, vllm_name
 from draftgate.drafters.quirks import check_settings
+from draftgate.drafters.reserve import check_reserve
 from draftgate.drafters.resolve import Resolution, open_target
 
 _NGRAM_WINDOW = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
@@ -56,6 +57,7 @@ def plan_drafter(name: str, model: Model, drafter: str, shelf: Shelf | None = No
     check_settings(resolved, model.model, report)
     lengths = choose_lengths(declared, method, draft)
     check_lengths(declared, lengths, method, draft, report)
+    check_reserve(resolved, declared, lengths, report)
 
     length, keys = declared.num_speculative_tokens, resolved.keys
     if length is None and known.needs_length and not (resolved.carried or lengths.candidates):
