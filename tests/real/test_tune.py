@@ -1,9 +1,11 @@
-"""One real `draftgate tune` on tiny checkpoints, interrupted and resumed."""
+"""One real `draftgate tune` on tiny checkpoints, interrupted, resumed and confirmed."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
+from statistics import geometric_mean
 from types import SimpleNamespace
 
 import pytest
@@ -53,11 +55,37 @@ def run(tmp_path_factory):
     second = subprocess.run(command, capture_output=True, **settings)
     assert second.returncode == 0, second.stderr
     return SimpleNamespace(
+        command=command,
         out=folder / "out",
         progress="".join(progress),
         interrupted=interrupted,
         second=second,
         results=read_results(results),
+    )
+
+
+@pytest.fixture(scope="module")
+def confirmed(run, tmp_path_factory):
+    """That run, resumed with speeds that make `auto` and length 1 win: real ones are noise here."""
+    folder = tmp_path_factory.mktemp("confirm")
+    shutil.copytree(run.out.parent, folder, dirs_exist_ok=True)
+    config = yaml.safe_load((folder / "config.yaml").read_text())
+    model = config["models"]["team/tiny"]
+    del model["drafter"], model["drafters"]["broken"]
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    results = folder / "out" / "results.json"
+    stored = json.loads(results.read_text())
+    del stored["confirmations"]
+    for arm in stored["arms"]:
+        for m in arm["measurements"]:
+            m["tokens_per_second"] = {0: 0.01, 1: 0.03, 3: 0.02, "auto": 0.04}[m["length"]]
+    results.write_text(json.dumps(stored))
+
+    settings = {"cwd": folder, "env": environment(), "text": True, "capture_output": True}
+    first, again = (subprocess.run(run.command, **settings) for _ in range(2))
+    assert (first.returncode, again.returncode) == (0, 0), first.stderr + again.stderr
+    return SimpleNamespace(
+        out=folder / "out", first=first, again=again, results=read_results(results)
     )
 
 
@@ -123,14 +151,40 @@ def test_the_prompts_and_a_private_config_stay_private(run):
         assert PROMPTS[2] not in (run.out / name).read_text()
 
 
-def test_the_written_config_serves_the_winner_and_keeps_the_other_models(run):
-    written = yaml.safe_load((run.out / "draftgate.yaml").read_text())
+def test_the_winner_is_measured_again_in_an_engine_with_only_the_lengths_that_won(confirmed):
+    def positions(arm):
+        return {len(m.counters.position_draft_tokens) for m in arm.measurements}
+
+    # An engine counts as many positions as its longest length has.
+    (own,) = confirmed.results.confirmations
+    assert (positions(confirmed.results.arm("eagle")), positions(own)) == ({3}, {1})
+    assert [m.output_tokens / m.concurrency for m in own.measurements] == [4 * MAX_TOKENS] * 4
+    assert confirmed.first.stderr.count("starting the engine") == 1
+    for log in ("eagle.log", "confirmation/eagle.log"):
+        assert "Listening on" in (confirmed.out / "logs" / log).read_text()
+
+
+def test_the_reported_speed_up_is_that_of_the_confirming_engine(confirmed):
+    (own,) = confirmed.results.confirmations
+    gain = geometric_mean(m.tokens_per_second for m in own.measurements) / 0.01
+    assert confirmed.results.recommendation.speedup.value == pytest.approx(gain)
+    files = [(confirmed.out / name).read_text() for name in ("report.html", "draftgate.yaml")]
+    for text in (confirmed.first.stdout, *files):
+        assert f"{gain:.2f}×" in text
+
+
+def test_a_confirmed_run_starts_no_engine_again(confirmed):
+    assert "starting the engine" not in confirmed.again.stderr
+    assert confirmed.again.stdout == confirmed.first.stdout
+
+
+def test_the_written_config_serves_the_winner_and_keeps_the_other_models(confirmed):
+    written = yaml.safe_load((confirmed.out / "draftgate.yaml").read_text())
     assert set(written["models"]) == {"team/tiny", "other"}
-    winner = run.results.recommendation
     with serve(written, "--only", "team/tiny") as gateway:
         entry = gateway.model()
-        assert entry["drafter"] == winner.drafter
-        assert entry["num_speculative_tokens"] == (winner.length or 0)
+        assert (entry["drafter"], entry["num_speculative_tokens"]) == ("eagle", "auto")
+        assert entry["candidate_lengths"] == [0, 1]
         assert gateway.text("abc", 20) == greedy_text("abc", 20)
 
 

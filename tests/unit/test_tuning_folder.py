@@ -4,10 +4,11 @@ import pytest
 
 from draftgate.cli.main import main
 from draftgate.errors import ConfigError
+from draftgate.tuning.confirmation import pending
 from draftgate.tuning.folder import Folder, open_folder
 from draftgate.tuning.results import read_results
 from tests.tiny import checkpoint
-from tests.unit.tuning_runs import arm, run_of
+from tests.unit.tuning_runs import RECORDED, arm, run_of
 
 
 def planned(*names):
@@ -25,6 +26,18 @@ def test_a_resumed_run_has_only_the_unfinished_measurements_left(folder):
     results = folder.resume(planned("a", "failed", "new"))
     assert [len(results.missing(each)) for each in results.arms] == [0, 1, 3, 3]
     assert results.arm("failed").error is None
+
+
+def test_a_recorded_version_1_run_resumes_with_only_its_confirmation_left(tmp_path):
+    (tmp_path / "results.json").write_bytes(RECORDED.read_bytes())
+    again = read_results(RECORDED)
+    for each in again.arms:
+        each.measurements = []
+    results = Folder(tmp_path).resume(again)
+    assert results.arms == read_results(RECORDED).arms
+    # Its table in docs/tuning.md has length 8 fastest at one stream, and 4 at four.
+    left = pending(results).arm
+    assert (left.name, left.lengths, left.candidates) == ("ngram", ["auto"], [0, 4, 8])
 
 
 def test_a_drafter_that_crashed_may_be_mended_without_losing_the_rest(tmp_path):

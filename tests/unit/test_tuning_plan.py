@@ -10,10 +10,12 @@ from draftgate.tuning.arms import for_sweep, holds_secret, plan_arm, with_winner
 from draftgate.tuning.load import batch, size_for
 from draftgate.tuning.progress import seconds_left
 from draftgate.tuning.prompt_records import Prompt
+from draftgate.tuning.ranking import recommend
 from draftgate.tuning.results import Recommendation
 from draftgate.tuning.sweep import shuffled
 from draftgate.tuning.traffic import Defaults, Request, Screening, take
 from tests.tiny import checkpoint
+from tests.unit.checkpoints import TARGET, write
 from tests.unit.tuning_runs import arm, run_of
 
 
@@ -77,6 +79,22 @@ def test_the_winner_is_selected_as_it_was_measured(length, candidates):
     chosen = model.drafters[model.drafter]
     assert (chosen.num_speculative_tokens, chosen.candidate_lengths) == (length, candidates)
     assert (chosen.vllm_keys, list(model.drafters)) == ({"prompt_lookup_max": 3}, ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("fastest", "auto", "candidates"), [(2, 150, None), (4, 150, (4, 6)), (4, 200, (0, 4, 6))]
+)
+def test_a_winner_that_vllm_refuses_as_the_longest_keeps_the_next_that_it_takes(
+    tmp_path, fastest, auto, candidates
+):
+    # Above three MTP layers, the longest length must be a multiple of three.
+    target = write(tmp_path, TARGET | {"num_nextn_predict_layers": 3}, {"mtp.fc.weight": [1]})
+    config = Config.model_validate({"models": {"m": {"model": str(target), "drafter": "mtp"}}})
+    planned = plan_arm(config, "mtp", (2, 4, 5, 6, 9))
+    speeds = {k: [200 if k == fastest else 150] * 3 for k in (2, 4, 5, 6, 9)} | {"auto": [auto] * 3}
+    swept = arm("mtp", speeds, candidates=planned.candidates, needs_longer=planned.needs_longer)
+    model = with_winner(config.models["m"], swept, recommend(run_of(swept)))
+    assert model.drafters["mtp"].candidate_lengths == candidates
 
 
 def test_a_prompts_own_settings_beat_the_defaults_and_the_context_beats_both():

@@ -129,6 +129,37 @@ def test_a_winner_that_loses_under_load_comes_with_a_caution():
     assert "At concurrency 32 it is slower" in winner.cautions[0]
 
 
+@pytest.mark.parametrize(
+    ("alone", "crowded", "kept"),
+    [
+        ((150, 180, 200, 190), (130, 120, 90, 70), [0, 1, 4]),
+        ((150, 200, 180, 170), (95, 90, 80, 70), [0, 2]),
+        ((150, 200, 200, 200), (120, 130, 130, 110), [0, 2]),
+        ((80, 95, 90, 70), (80, 95, 90, 70), [0, 2]),
+    ],
+    ids=["one for each load", "0 wins under load", "the shorter of equals", "only auto gains"],
+)
+def test_auto_keeps_0_and_the_fastest_length_at_each_load(alone, crowded, kept):
+    speeds = {
+        length: {1: [one] * 3, 32: [many] * 3}
+        for length, one, many in zip((1, 2, 4, 8), alone, crowded, strict=True)
+    }
+    drafter = arm("a", speeds | {"auto": {1: [210] * 3, 32: [135] * 3}})
+    winner = recommend(run_of(drafter, baseline={1: STEADY, 32: STEADY}))
+    assert (winner.length, winner.candidate_lengths) == ("auto", kept)
+
+
+def test_the_caution_about_a_load_follows_the_confirmation():
+    swept = arm("a", {4: {1: [300, 301, 299], 32: [120, 121, 119]}})
+    confirmed = arm("a", {4: {1: [300, 301, 299], 32: [80, 81, 79]}})
+    results = run_of(swept, baseline={1: STEADY, 32: STEADY})
+    assert recommend(results).cautions == []
+    assert (
+        "32 it is slower than no drafter: 0.80×"
+        in recommend(results, confirmed=confirmed).cautions[0]
+    )
+
+
 def test_a_loser_that_wins_on_one_stream_is_pointed_out():
     speeds = {4: {1: [130, 131, 129], 32: [50, 51, 49]}}
     winner = recommend(run_of(arm("eagle", speeds), baseline={1: STEADY, 32: STEADY}))

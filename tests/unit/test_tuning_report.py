@@ -6,11 +6,12 @@ import shlex
 from html.parser import HTMLParser
 
 import pytest
+import yaml
 
 from draftgate.tuning.charts import BOTTOM, TOP, speedup_charts
 from draftgate.tuning.report import render_report
 from draftgate.tuning.results import Difference, OptionChange, Scenario, read_results
-from draftgate.tuning.terminal import tune_table
+from draftgate.tuning.terminal import config_comment, tune_table
 from tests.unit.tuning_runs import RECORDED, arm, concluded, run_of
 
 HOSTILE = "<script>alert('x')</script>\x1b[2J"
@@ -47,6 +48,17 @@ def test_a_version_1_file_opens_with_nothing_lost(recorded):
         return part == whole
 
     assert within(json.loads(RECORDED.read_text()), recorded.model_dump(mode="json"))
+
+
+def test_a_version_1_file_is_reported_as_it_was_stored(recorded):
+    stored = json.loads(RECORDED.read_text())["recommendation"]["reason"]
+    assert stored in tune_table(recorded)
+    assert stored in Page(recorded).text["recommendation"]
+
+
+def test_no_name_can_break_out_of_the_configs_comment():
+    winner = concluded(run_of(arm("a\nversion: 2\u2028x: \x1b", {3: [200, 201, 199]})))
+    assert yaml.safe_load(config_comment("m", winner.recommendation) + "a: 1") == {"a": 1}
 
 
 def test_the_report_leads_with_the_recommendation_and_fetches_nothing(recorded):

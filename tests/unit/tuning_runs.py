@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from draftgate.speculation.counters import Counters
-from draftgate.tuning.ranking import recommend, summarise
+from draftgate.tuning.confirmation import conclude
+from draftgate.tuning.ranking import summarise
 from draftgate.tuning.results import (
     Arm,
     Hardware,
@@ -85,5 +86,5 @@ def run_of(*drafters, baseline=STEADY):
 
 
 def concluded(results):
-    results.summary, results.recommendation = summarise(results), recommend(results)
+    results.summary, results.recommendation = summarise(results), conclude(results)
     return results

@@ -14,17 +14,17 @@ from draftgate.config.load import load
 from draftgate.config.schema import NONE, Config
 from draftgate.drafters.plan import name_drafters
 from draftgate.errors import ConfigError
-from draftgate.tuning import machine, options
+from draftgate.tuning import confirmation, machine, options
 from draftgate.tuning.arms import holds_secret, only_model, plan_arm, require_baseline, with_winner
 from draftgate.tuning.folder import CONFIG, REPORT, RESULTS, Folder, open_folder
 from draftgate.tuning.options import ON_CPU, ON_GPU, number, numbers
 from draftgate.tuning.progress import say
 from draftgate.tuning.prompts import BUILT_IN_WARNING, Sample, load_sample
-from draftgate.tuning.ranking import recommend, summarise
+from draftgate.tuning.ranking import summarise
 from draftgate.tuning.report import render_report
 from draftgate.tuning.results import Results, Workload
 from draftgate.tuning.sweep import Sweep
-from draftgate.tuning.terminal import tune_table
+from draftgate.tuning.terminal import config_comment, tune_table
 from draftgate.tuning.verification import Scope
 
 _FEWEST_CHECK_STREAMS = 4
@@ -58,26 +58,27 @@ def run(argv: list[str]) -> int:
     private = holds_secret(whole) or (file is not None and not file.stat().st_mode & stat.S_IROTH)
     with open_folder(args.out) as folder:
         results = folder.resume(planned)
-        if done := sum(len(arm.measurements) for arm in results.arms):
+        if done := results.measurement_count:
             say(f"Resuming, with {done} measurements kept.")
         try:
             Sweep(config, sample.prompts, scope, results, folder).run()
         except KeyboardInterrupt:
             say(f"Interrupted. {args.out / RESULTS} is kept: the same command resumes the run.")
             raise
-        folder.write(CONFIG, to_yaml(_conclude(results, whole, folder)), private=private)
+        folder.write(CONFIG, _conclude(results, whole, folder), private=private)
         serve = f"draftgate serve --config {shlex.quote(str(args.out / CONFIG))}"
         folder.write(REPORT, render_report(results, serve))
     print(tune_table(results))
     print(f"\nReport: {args.out / REPORT}\nServe:  {serve}")
-    return 1 if all(arm.error for arm in results.drafters) else 0
+    return 1 if confirmation.all_failed(results) else 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = arguments.parser(
         "tune",
-        "Measure each declared drafter at each proposal length against no drafter, and write a\n"
-        "report and the winner's config. The same command resumes an interrupted run.\n"
+        "Measure each declared drafter at each proposal length against no drafter, measure the\n"
+        "winner's config in an engine of its own, and write it with a report.\n"
+        "The same command resumes an interrupted run.\n"
         "--drafter adds to the declared drafters: all of them are measured.",
     )
     add = parser.add_argument
@@ -161,10 +162,11 @@ def _with_other_models(config: Config, file: Path | None) -> Config:
     return config
 
 
-def _conclude(results: Results, config: Config, folder: Folder) -> Config:
-    """Saves the choice, and gives the config that serves it."""
+def _conclude(results: Results, config: Config, folder: Folder) -> str:
+    """Saves the choice, and gives the text of the config that serves it."""
     results.summary = summarise(results)
-    results.recommendation = winner = recommend(results)
+    results.recommendation = winner = confirmation.conclude(results)
     folder.save(results)
     model = with_winner(config.models[results.name], results.arm(winner.drafter), winner)
-    return config.model_copy(update={"models": config.models | {results.name: model}})
+    config = config.model_copy(update={"models": config.models | {results.name: model}})
+    return config_comment(results.name, winner) + to_yaml(config)

@@ -6,9 +6,10 @@ import re
 from typing import Any
 
 from draftgate.config.schema import AUTO, NONE, Config, Drafter, Model
+from draftgate.drafters.checkpoint import Shelf
 from draftgate.drafters.plan import Plan, plan_drafter
 from draftgate.errors import ConfigError
-from draftgate.tuning.results import Arm, OptionChange, Recommendation
+from draftgate.tuning.results import SUFFIX_CACHE, Arm, OptionChange, Recommendation
 
 _SECRET = re.compile(r"(^|_)(token|key|secret|password|credentials?)$|secret", re.IGNORECASE)
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
@@ -64,13 +65,25 @@ def plan_arm(config: Config, drafter: str, lengths: tuple[int, ...] | None) -> A
     arm.changes = option_changes(plan_drafter(name, model, NONE), plan)
     if any(lengths):
         arm.candidates = sorted({0, *lengths})
-        # Length 0 still pays for the drafter, so it can never beat the baseline.
+        # Length 0 drafts nothing, so at best it matches the baseline.
         arm.lengths = [*arm.candidates[1:], AUTO]
+        arm.needs_longer = _refused_alone(name, model, drafter, arm.candidates[1:-1])
     else:
         arm.lengths = [plan.speculation.default_length]
     if arm.method == "suffix":
         arm.notes.append(_SUFFIX_NOTE)
     return arm
+
+
+def _refused_alone(name: str, model: Model, drafter: str, lengths: list[int]) -> list[int]:
+    """Some drafters limit the longest length, as to a multiple of their MTP layers."""
+    shelf = Shelf()
+
+    def refused(length: int) -> bool:
+        fixed = _with(model, drafter, num_speculative_tokens=length, candidate_lengths=None)
+        return bool(plan_drafter(name, fixed, drafter, shelf).errors)
+
+    return [length for length in lengths if refused(length)]
 
 
 def option_changes(baseline: Plan, arm: Plan) -> list[OptionChange]:
@@ -124,16 +137,26 @@ def for_sweep(config: Config, arm: Arm) -> Config:
         first = own if own in arm.candidates else AUTO
         candidates = tuple(arm.candidates)
         model = _with(model, arm.name, num_speculative_tokens=first, candidate_lengths=candidates)
-    if arm.method == "suffix":
-        model = _with(model, arm.name, suffix_decoding_max_cached_requests=0)
+    return config.model_copy(update={"models": {name: _forgetful(model, arm)}})
+
+
+def for_confirmation(config: Config, arm: Arm, winner: Recommendation) -> Config:
+    """The config that is written for this winner, but for suffix's memory of other requests."""
+    name, model = only_model(config)
+    model = _forgetful(with_winner(model, arm, winner), arm)
     return config.model_copy(update={"models": {name: model}})
+
+
+def _forgetful(model: Model, arm: Arm) -> Model:
+    """Measurements share prompts, so suffix would draft each answer from its own earlier copy."""
+    return _with(model, arm.name, **{SUFFIX_CACHE: 0}) if arm.method == "suffix" else model
 
 
 def with_winner(model: Model, arm: Arm, winner: Recommendation) -> Model:
     if winner.drafter != NONE:
-        model = _with(model, arm.name, num_speculative_tokens=winner.length)
-        if winner.length == AUTO:
-            model = _with(model, arm.name, candidate_lengths=tuple(arm.candidates))
+        # A stored recommendation may name no candidates: its `auto` had all of the sweep's.
+        kept = winner.candidate_lengths or (arm.candidates if winner.length == AUTO else None)
+        model = _with(model, arm.name, num_speculative_tokens=winner.length, candidate_lengths=kept)
     return model.model_copy(update={"drafter": winner.drafter})
 
 

@@ -36,6 +36,10 @@ class Folder:
     def logs(self) -> Path:
         return self.path / "logs"
 
+    @property
+    def confirmation_logs(self) -> Path:
+        return self.logs / "confirmation"
+
     def resume(self, planned: Results) -> Results:
         """`planned`, with all that an earlier sitting finished."""
         if not (self.path / RESULTS).exists():
@@ -113,10 +117,11 @@ def _changes(kept: Results, planned: Results) -> list[str]:
         != (planned.hardware.cpu, planned.hardware.cores),
         **{f"--{f.replace('_', '-')}": getattr(old, f) != getattr(new, f) for f in _FLAGS},
     }
+    failed = {arm.name for arm in (*kept.drafters, *kept.confirmations) if arm.error}
     for arm in kept.arms:
         what = "the model or its options" if arm.name == NONE else f"drafter '{arm.name}'"
         # A drafter that failed may be mended or removed, and then starts afresh.
-        binding = bool(arm.measurements) and (arm.name == NONE or not arm.error)
+        binding = bool(arm.measurements) and arm.name not in failed
         differs[what] = binding and digests.get(arm.name) != arm.digest
     return [what for what, different in differs.items() if different]
 
@@ -125,6 +130,12 @@ def _merged(kept: Results, planned: Results) -> Results:
     """New drafters and further repeats join the run, and one that failed gets another try."""
     begun = {(arm.name, arm.digest): arm for arm in kept.arms if arm.measurements}
     kept.arms = [begun.get((arm.name, arm.digest), arm) for arm in planned.arms]
+    for arm, plan in zip(kept.arms, planned.arms, strict=True):
+        arm.needs_longer = plan.needs_longer  # A stored run may not have it.
+    same = begun.keys() & {(arm.name, arm.digest) for arm in planned.arms}
+    kept.confirmations = [arm for arm in kept.confirmations if (arm.name, arm.digest) in same]
+    for arm in kept.confirmations:
+        arm.error = None
     kept.workload.repeats = max(kept.workload.repeats, planned.workload.repeats)
     kept.summary, kept.recommendation = [], None
     return kept

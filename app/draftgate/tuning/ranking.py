@@ -1,12 +1,13 @@
 """Chooses the winner from recorded measurements."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from statistics import geometric_mean
 
 from draftgate.config.schema import AUTO, NONE
 from draftgate.speculation.counters import Counters
 from draftgate.tuning.prompts import BUILT_IN_WARNING
 from draftgate.tuning.results import (
+    SUFFIX_CACHE,
     Arm,
     Estimate,
     Length,
@@ -36,7 +37,7 @@ def times(ratio: Estimate) -> str:
 def tied_with(winner: Recommendation) -> str:
     more = len(winner.ties) - _TIES_NAMED
     rest = f" and {more} more" if more > 0 else ""
-    return f"Tied with it: {', '.join(winner.ties[:_TIES_NAMED])}{rest}."
+    return f"Tied with it in the sweep: {', '.join(winner.ties[:_TIES_NAMED])}{rest}."
 
 
 def total(measurements: Iterable[Measurement]) -> Counters:
@@ -52,6 +53,13 @@ def against_baseline(
     among = sum(len(each.lengths) for each in results.drafters)
     kin = (arm.measured(other) for other in arm.lengths if other != length)
     return speedup(arm.measured(length), results.baseline.measurements, among, kin)
+
+
+def confirmed_speedup(results: Results, confirmation: Arm) -> Estimate | None:
+    """It is not picked from many, so its interval is plain. The sweep helps to judge the noise."""
+    swept = results.arm(confirmation.name)
+    kin = (swept.measured(length) for length in swept.lengths)
+    return speedup(confirmation.measurements, results.baseline.measurements, kin=kin)
 
 
 def baseline_speed(results: Results, concurrency: int) -> float:
@@ -111,9 +119,13 @@ def summarise(results: Results) -> list[Summary]:
     return rows
 
 
-def recommend(results: Results) -> Recommendation:
+def recommend(
+    results: Results, *, without: Collection[str] = (), confirmed: Arm | None = None
+) -> Recommendation:
+    """The sweep's choice among the drafters but `without`, with `confirmed`'s figures if given."""
     ranked = sorted(
-        (row for row in summarise(results) if row.eligible), key=lambda row: -row.speedup.value
+        (row for row in summarise(results) if row.eligible and row.drafter not in without),
+        key=lambda row: -row.speedup.value,
     )
     cautions = [
         f"{arm.name} {why}, so it is ruled out."
@@ -133,9 +145,8 @@ def recommend(results: Results) -> Recommendation:
     # At equal speed `auto` is the safer choice, since it follows the traffic.
     winner = next((r for r in tied if r.drafter == best.drafter and r.length == AUTO), best)
     arm = results.arm(winner.drafter)
-    reason = (
-        f"{label(arm.name, winner.length)} runs at {times(winner.speedup)} the speed of no drafter"
-    )
+    gain = (confirmed and confirmed_speedup(results, confirmed)) or winner.speedup
+    reason = f"{label(arm.name, winner.length)} runs at {times(gain)} the speed of no drafter"
     if arm.verification and arm.verification.drafted:
         reason += ", with the output unchanged."
     else:
@@ -144,10 +155,15 @@ def recommend(results: Results) -> Recommendation:
             "It drafted nothing in the output check. Run `draftgate verify` with a higher "
             "--max-tokens."
         )
+    if confirmed:
+        reason += _how_confirmed(arm)
     if winner is not best:
-        reason += f" It ties with length {best.length}, and adapts when the traffic changes."
+        reason += (
+            f" In the sweep it tied with length {best.length}, and it adapts when the traffic "
+            "changes."
+        )
     for concurrency in results.workload.concurrency:
-        ratio = against_baseline(results, arm, winner.length, concurrency)
+        ratio = against_baseline(results, confirmed or arm, winner.length, concurrency)
         if ratio and verdict(ratio) == "slower":
             cautions.append(
                 f"At concurrency {concurrency} it is slower than no drafter: {times(ratio)}."
@@ -156,12 +172,43 @@ def recommend(results: Results) -> Recommendation:
     return Recommendation(
         drafter=arm.name,
         length=winner.length,
-        speedup=winner.speedup,
+        candidate_lengths=_candidates(results, arm, winner.length, fixed),
+        speedup=gain,
+        confirmed=confirmed is not None,
         reason=reason,
         ties=[label(row.drafter, row.length) for row in tied if row is not winner],
         cautions=cautions,
         speculative_config={**arm.speculative_config, "num_speculative_tokens": fixed},
     )
+
+
+def _how_confirmed(arm: Arm) -> str:
+    how = " That is the written config, measured in an engine of its own"
+    if arm.method == "suffix" and arm.speculative_config.get(SUFFIX_CACHE) != 0:
+        how += ", but without drafts from other requests' outputs, which may add to it"
+    return f"{how}."
+
+
+def _candidates(results: Results, arm: Arm, length: Length, best_fixed: int) -> list[int]:
+    """The fewest to declare: each costs graphs, and the longest costs memory at every length."""
+    if length == AUTO:
+        won = {_fastest_length(results, arm, streams) for streams in results.workload.concurrency}
+        # On mixed traffic `auto` can gain where every fixed length loses, and it needs one.
+        kept = [0, *(sorted(won - {0}) or [best_fixed])]
+    else:
+        kept = [length]
+    if kept[-1] in arm.needs_longer:
+        kept += [k for k in arm.candidates if k > kept[-1] and k not in arm.needs_longer][:1]
+    return kept if len(kept) > 1 else []
+
+
+def _fastest_length(results: Results, arm: Arm, concurrency: int) -> int:
+    """0 where none is faster than no drafter."""
+    gains = {0: 1.0}
+    for length in arm.lengths:
+        if length != AUTO and (ratio := against_baseline(results, arm, length, concurrency)):
+            gains[length] = ratio.value
+    return max(sorted(gains), key=lambda length: gains[length])
 
 
 def _trimmed(rates: tuple[float | None, ...]) -> list[float | None]:

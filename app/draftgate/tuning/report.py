@@ -10,7 +10,7 @@ from statistics import median
 
 import jinja2
 
-from draftgate.tuning import charts, ranking, terminal
+from draftgate.tuning import charts, confirmation, ranking, terminal
 from draftgate.tuning.progress import duration
 from draftgate.tuning.results import Measurement, Results
 
@@ -36,6 +36,7 @@ def render_report(results: Results, serve_command: str) -> str:
     return environment.get_template("report.html").render(
         results=results,
         serve_command=serve_command,
+        finalists=confirmation.tried(results),
         charts=charts,
         ranking=ranking,
         terminal=terminal,

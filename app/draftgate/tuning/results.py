@@ -11,6 +11,7 @@ from draftgate.errors import ConfigError
 from draftgate.speculation.counters import Counters
 
 FORMAT_VERSION = 1
+SUFFIX_CACHE = "suffix_decoding_max_cached_requests"
 Length = int | Literal["auto"]
 
 
@@ -137,6 +138,8 @@ class Arm(BaseModel):
     lengths: list[Length] = []
     candidates: list[int] = []
     """What `auto` chose among."""
+    needs_longer: list[int] = []
+    """Lengths at which vLLM runs this drafter only if a longer one is declared too."""
     verification: Verification | None = None
     measurements: list[Measurement] = []
     error: str | None = None
@@ -173,7 +176,11 @@ class Summary(BaseModel):
 class Recommendation(BaseModel):
     drafter: str
     length: Length | None = None
+    candidate_lengths: list[int] = []
+    """Those that the written config declares."""
     speedup: Estimate | None = None
+    confirmed: bool = False
+    """Whether `speedup` is that of the written config in an engine of its own, not the sweep's."""
     reason: str
     ties: list[str] = []
     cautions: list[str] = []
@@ -193,6 +200,8 @@ class Results(BaseModel):
     workload: Workload
     notes: list[str] = []
     arms: list[Arm]
+    confirmations: list[Arm] = []
+    """An engine for each config that was up for recommendation, at its one length or `auto`."""
     summary: list[Summary] = []
     recommendation: Recommendation | None = None
     """Null until the run ends. It and `summary` follow from the measurements."""
@@ -207,6 +216,10 @@ class Results(BaseModel):
     @property
     def drafters(self) -> list[Arm]:
         return [arm for arm in self.arms if arm.name != NONE]
+
+    @property
+    def measurement_count(self) -> int:
+        return sum(len(arm.measurements) for arm in (*self.arms, *self.confirmations))
 
     def missing(self, arm: Arm) -> list[tuple[int, Length, int]]:
         """The repeat, length and concurrency of each measurement still to be made."""

@@ -1,14 +1,16 @@
-"""Measures the baseline and then each drafter, one engine at a time."""
+"""Measures the baseline, each drafter, and then the winner's config, one engine at a time."""
 
 import random
 import time
+from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
 
 from draftgate.config.schema import AUTO, NONE, Config
 from draftgate.errors import DraftgateError
-from draftgate.tuning import load, verification
-from draftgate.tuning.arms import for_sweep
-from draftgate.tuning.client import Client
+from draftgate.tuning import confirmation, load, verification
+from draftgate.tuning.arms import for_confirmation, for_sweep
+from draftgate.tuning.client import Client, State
 from draftgate.tuning.folder import Folder, FolderError, Reference
 from draftgate.tuning.progress import duration, say, seconds_left
 from draftgate.tuning.prompt_records import Prompt
@@ -47,24 +49,42 @@ class Sweep:
         self._began = time.monotonic() - results.seconds
         # A drafter with no lengths has yet to start.
         self._waiting = [arm for arm in results.arms if results.missing(arm) or not arm.lengths]
-        if self._waiting and not self._reference and self._waiting[0].name != NONE:
+        unfinished = self._waiting or confirmation.pending(results)
+        if unfinished and not self._reference and results.baseline not in self._waiting:
             self._waiting.insert(0, results.baseline)
 
     def run(self) -> None:
         while self._waiting:
             arm = self._waiting[0]
-            arm.error = None
-            say(f"{arm.name}: starting the engine (log: {log_path(self._folder.logs, arm.name)})")
-            job = partial(self._run_arm, arm, time.monotonic())
-            try:
-                served(for_sweep(self._config, arm), self._folder.logs, job)
-            except DraftgateError as error:
-                if arm.name == NONE or isinstance(error, FolderError | VersionChanged):
-                    raise
-                arm.error = str(error)
-                say(f"{arm.name} failed, and the run goes on without it: {error}")
-            self._save()
+            self._in_engine(arm, for_sweep(self._config, arm), self._folder.logs, self._run_arm)
             del self._waiting[0]
+        if not confirmation.finalists(self._results):
+            say("No drafter is recommended, so there is no config to confirm.")
+        while finalist := confirmation.pending(self._results):
+            arm = finalist.arm
+            if arm not in self._results.confirmations:
+                self._results.confirmations.append(arm)
+            say(f"Confirming {label(arm.name, finalist.length)}, as its config will be written.")
+            config = for_confirmation(self._config, arm, finalist.choice)
+            self._in_engine(arm, config, self._folder.confirmation_logs, self._confirm)
+
+    def _in_engine(
+        self,
+        arm: Arm,
+        config: Config,
+        logs: Path,
+        job: Callable[[Arm, float, Client], Awaitable[None]],
+    ) -> None:
+        arm.error = None
+        say(f"{arm.name}: starting the engine (log: {log_path(logs, arm.name)})")
+        try:
+            served(config, logs, partial(job, arm, time.monotonic()))
+        except DraftgateError as error:
+            if arm.name == NONE or isinstance(error, FolderError | VersionChanged):
+                raise
+            arm.error = str(error)
+            say(f"{arm.name} failed, and the run goes on without it: {error}")
+        self._save()
 
     async def _run_arm(self, arm: Arm, launched: float, client: Client) -> None:
         await self._read_engine(arm, client)
@@ -92,14 +112,29 @@ class Sweep:
             await self._warm_up(arm, client, requests)
             await self._measure(arm, client, requests, time.monotonic() - launched)
 
-    async def _read_engine(self, arm: Arm, client: Client) -> None:
-        state = await client.state()
+    async def _confirm(self, arm: Arm, launched: float, client: Client) -> None:
+        self._require_same_vllm(await client.state())
+        assert self._reference  # The baseline has run, if it had to.
+        requests = self._reference.screening.requests(self._prompts, self._defaults)
+        say(f"{arm.name}: warming up")
+        # No output check has gone before, so even `auto` finds the engine cold.
+        for streams in self._workload.concurrency:
+            await _short_wave(client, requests, streams)
+        if AUTO in arm.lengths:
+            await self._teach_auto(client, requests)
+        await self._measure(arm, client, requests, time.monotonic() - launched)
+
+    def _require_same_vllm(self, state: State) -> None:
         version = state.vllm_version or "unknown"
         if (earlier := self._results.software.setdefault("vllm", version)) != version:
             raise VersionChanged(
                 f"{self._folder.path} holds a run on vLLM {earlier}, and this is {version}. "
                 "Choose another --out"
             )
+
+    async def _read_engine(self, arm: Arm, client: Client) -> None:
+        state = await client.state()
+        self._require_same_vllm(state)
         if arm.name == NONE:
             return
         if not state.candidate_lengths:
@@ -121,25 +156,25 @@ class Sweep:
                 for streams in workload.concurrency
             ]
             return
-
-        async def short_wave(streams: int) -> None:
-            wave = [request.limited(_WARM_UP_TOKENS) for request in take(requests, 0, streams)]
-            await load.send(client, wave, streams)
-
         for length in arm.lengths:
             await self._set_length(arm, client, length)
             if length == AUTO:
-                # It learns each batch size apart, and here from prompts that are not measured next.
-                for size in workload.sizes:
-                    await load.send(client, load.batch(requests, size, -1), size.concurrency)
+                await self._teach_auto(client, requests)
             else:
                 for streams in workload.concurrency[: 1 if AUTO in arm.lengths else None]:
-                    await short_wave(streams)
+                    await _short_wave(client, requests, streams)
+
+    async def _teach_auto(self, client: Client, requests: list[Request]) -> None:
+        """It learns each batch size apart, and here from prompts that are not measured next."""
+        for size in self._workload.sizes:
+            await load.send(client, load.batch(requests, size, -1), size.concurrency)
 
     async def _measure(
         self, arm: Arm, client: Client, requests: list[Request], preparation: float
     ) -> None:
         results = self._results
+        # The sweep's arms wait in line, and a confirmation comes when none is left.
+        ahead = [*self._waiting, confirmation.foreseen()] if self._waiting else [arm]
         sizes = {size.concurrency: size for size in self._workload.sizes}
         for repeat, length, concurrency in shuffled(results.missing(arm), arm.name):
             await self._set_length(arm, client, length)
@@ -147,21 +182,27 @@ class Sweep:
             await client.assert_undisturbed(arm.name)
             arm.measurements.append(measurement)
             self._save()
-            done = sum(len(each.measurements) for each in results.arms)
-            total = done + sum(len(results.missing(each)) for each in self._waiting)
-            left = duration(seconds_left(results, self._waiting, preparation))
+            done = results.measurement_count
+            total = done + sum(len(results.missing(each)) for each in ahead)
+            left = duration(seconds_left(results, ahead, preparation))
             say(
                 f"[{done}/{total}] {label(arm.name, length)}, concurrency {concurrency}: "
                 f"{measurement.tokens_per_second:.1f} tokens/s, about {left} left"
             )
 
     async def _set_length(self, arm: Arm, client: Client, length: Length) -> None:
-        if arm.candidates:
+        # An engine that is measured at one setting starts with it.
+        if len(arm.lengths) > 1:
             await client.set_length(length)
 
     def _save(self) -> None:
         self._results.seconds = time.monotonic() - self._began
         self._folder.save(self._results)
+
+
+async def _short_wave(client: Client, requests: list[Request], streams: int) -> None:
+    wave = [request.limited(_WARM_UP_TOKENS) for request in take(requests, 0, streams)]
+    await load.send(client, wave, streams)
 
 
 def shuffled(todo: list[tuple[int, Length, int]], seed: str) -> list[tuple[int, Length, int]]:

@@ -1,8 +1,10 @@
 """The results of `tune` and `verify` as plain text."""
 
 import json
+import textwrap
 
 from draftgate.config.schema import NONE
+from draftgate.tuning.confirmation import tried
 from draftgate.tuning.progress import printable
 from draftgate.tuning.ranking import (
     against_baseline,
@@ -10,8 +12,18 @@ from draftgate.tuning.ranking import (
     cautions_of_method,
     tied_with,
     times,
+    total,
 )
-from draftgate.tuning.results import Difference, Results, Scenario, Verification
+from draftgate.tuning.results import (
+    Arm,
+    Difference,
+    Estimate,
+    Length,
+    Recommendation,
+    Results,
+    Scenario,
+    Verification,
+)
 
 
 def tune_table(results: Results) -> str:
@@ -23,19 +35,17 @@ def tune_table(results: Results) -> str:
         [NONE, "", *speeds, "", "", ""],
     ]
     for row in results.summary:
-        arm = results.arm(row.drafter)
-        ratios = (against_baseline(results, arm, row.length, count) for count in streams)
-        rows.append(
-            [
-                row.drafter,
-                str(row.length),
-                *(f"{ratio.value:.2f}×" if ratio else "" for ratio in ratios),
-                times(row.speedup),
-                "" if row.acceptance_rate is None else f"{row.acceptance_rate:.0%}",
-                row.verdict if row.eligible else "ruled out",
-            ]
-        )
-    lines = [_aligned(rows), ""]
+        figures = _figures(results, results.arm(row.drafter), row.length, row.speedup)
+        rows.append([*figures, row.verdict if row.eligible else "ruled out"])
+    finalists = tried(results)
+    confirmed = [
+        [*_figures(results, each.arm, each.length, each.speedup), each.outcome]
+        for each in finalists
+    ]
+    lines = [*_aligned(rows + confirmed).split("\n"), ""]
+    if confirmed:
+        lines.insert(-1 - len(confirmed), "\nAs its config is written, in an engine of its own:")
+    lines += [f"{each.arm.name}: {each.arm.error}" for each in finalists if each.arm.error]
     for arm in results.drafters:
         if arm.error:
             lines.append(f"{arm.name}: {arm.error}")
@@ -46,10 +56,30 @@ def tune_table(results: Results) -> str:
             lines.append(f"{arm.name} differs from the baseline in: {options}")
     if winner := results.recommendation:
         lines.append(f"Recommended: {winner.drafter}. {winner.reason}")
+        if winner.candidate_lengths:
+            lines.append(f"Its candidate lengths: {', '.join(map(str, winner.candidate_lengths))}.")
         if winner.ties:
             lines.append(tied_with(winner))
         lines += winner.cautions
     return printable("\n".join([*lines, *cautions_of_method(results)]))
+
+
+def _figures(results: Results, arm: Arm, length: Length, overall: Estimate | None) -> list[str]:
+    ratios = (against_baseline(results, arm, length, n) for n in results.workload.concurrency)
+    accepted = total(arm.measured(length)).acceptance_rate
+    return [
+        arm.name,
+        str(length),
+        *(f"{ratio.value:.2f}×" if ratio else "" for ratio in ratios),
+        times(overall) if overall else "",
+        "" if accepted is None else f"{accepted:.0%}",
+    ]
+
+
+def config_comment(name: str, winner: Recommendation) -> str:
+    """The head of the written config."""
+    text = printable(f"`draftgate tune` selected {winner.drafter} for {name}. {winner.reason}")
+    return "".join(f"# {line}\n" for line in textwrap.wrap(text, 98, break_on_hyphens=False))
 
 
 def verify_table(drafter: str, verification: Verification) -> str:
