@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from draftgate import installed
-from draftgate.engine import interpreter, sampling
+from draftgate.engine import graphs, interpreter, sampling
 
 _TORCH_ADD_ONS = ("torchvision", "torchaudio", "torchcodec")
 
@@ -19,6 +19,7 @@ def install() -> None:
     if interpreter_requested() and installed.is_cpu_build():
         interpreter.enable()
     sys.meta_path.insert(0, _AfterImport(sampling.MODULE, sampling.cure))
+    sys.meta_path.insert(0, _AfterImport(graphs.MODULE, graphs.wrap))
 
 
 def interpreter_requested() -> bool:

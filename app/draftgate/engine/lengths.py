@@ -7,6 +7,9 @@ from collections import deque
 from typing import Any, Literal
 
 from draftgate.config.launch import Launch, LengthState, Speculation
+from draftgate.engine import graphs
+from draftgate.engine.graph_sizes import LARGEST_GRAPH_TOKENS as LARGEST_GRAPH_TOKENS
+from draftgate.engine.graph_sizes import graph_table as graph_table
 from draftgate.engine.obstacles import TABLE_KEY, find_obstacle
 from draftgate.engine.steering_messages import PLAN_VARIABLE, UTILITY, Plan, Report
 from draftgate.speculation.counters import Counters, ratio
@@ -14,8 +17,6 @@ from draftgate.speculation.counters import Counters, ratio
 SCHEDULER = "draftgate.engine.scheduler.build"
 LARGEST_BATCH = 2048
 """No default of vLLM's `max_num_seqs` is larger."""
-LARGEST_GRAPH_TOKENS = 512
-"""By default vLLM captures no graph for a step with more tokens."""
 ADVICE = (
     "`auto` has kept this drafter at length 0, or gained next to nothing from it, nearly all the "
     "time. Even at 0 it runs every step and holds memory. Select the drafter `none`"
@@ -51,10 +52,11 @@ class Lengths:
             length = plan.candidates[-1] or speculation.default_length
             largest = getattr(args, "max_num_seqs", None) or LARGEST_BATCH
             config[TABLE_KEY] = graph_table(plan.candidates, largest)
+            self._notes += graphs.prepare(args, plan.candidates, speculation.default_length)
             if largest < len(plan.candidates) and not args.enforce_eager:
                 self._notes.append(
-                    f"with max_num_seqs {largest}, only that many of the candidate lengths get "
-                    "captured graphs, the longest first. Raise it, or declare fewer candidates"
+                    f"with max_num_seqs {largest}, only that many of the candidate lengths are "
+                    "sure of captured graphs, the longest first. Raise it, or declare fewer"
                 )
         if length is not None:
             config["num_speculative_tokens"] = length
@@ -151,18 +153,3 @@ def _plan(speculation: Speculation, per_request: bool) -> Plan:
         auto=speculation.length == "auto" and len(candidates) > 1,
         per_request=per_request,
     )
-
-
-def graph_table(candidates: tuple[int, ...], largest_batch: int) -> list[tuple[int, int, int]]:
-    """A table of length by batch size that makes a GPU capture graphs for every candidate.
-
-    vLLM captures a length up to the largest batch that the table gives it. Taking turns puts each
-    near the top, wherever `max_num_seqs` turns out to be. The scheduler never follows the table.
-    """
-    # The last turn covers a full batch. When that is large, short lengths are the ones it needs.
-    crowded = largest_batch * (candidates[-1] + 1) > LARGEST_GRAPH_TOKENS
-    turns = candidates if crowded else candidates[::-1]
-    return [
-        (size, size, turns[(largest_batch - size) % len(turns)])
-        for size in range(1, largest_batch + 1)
-    ]
