@@ -7,12 +7,15 @@ import asyncio
 import json
 import sys
 from types import SimpleNamespace
+from unittest.mock import patch
 
 from draftgate.engine import hooks
 
 hooks.install()
 
+from vllm.config import VllmConfig  # noqa: E402
 from vllm.engine.arg_utils import AsyncEngineArgs  # noqa: E402
+from vllm.platforms import current_platform  # noqa: E402
 from vllm.usage.usage_lib import UsageContext  # noqa: E402
 from vllm.v1.core.sched.scheduler import Scheduler  # noqa: E402
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup  # noqa: E402
@@ -22,7 +25,16 @@ from draftgate.engine.lengths import Lengths  # noqa: E402
 from draftgate.engine.options import parse_options  # noqa: E402
 
 
-def probe(model, options, speculation, per_request=False, older_scheduler=False, configure=True):
+def probe(
+    model,
+    options,
+    speculation,
+    per_request=False,
+    older_scheduler=False,
+    configure=True,
+    gpu=False,
+    older_planner=False,
+):
     launch = Launch.model_construct(
         speculation=speculation and Speculation(**speculation),
         per_request_length=per_request,
@@ -35,7 +47,10 @@ def probe(model, options, speculation, per_request=False, older_scheduler=False,
         for name, member in list(vars(Scheduler).items()):
             if "dynamic_sd_lookup" in getattr(getattr(member, "__code__", None), "co_names", ()):
                 delattr(Scheduler, name)
-    lengths.prepare(args)
+    if older_planner and hasattr(VllmConfig, "get_decode_cudagraph_query_lens"):
+        del VllmConfig.get_decode_cudagraph_query_lens
+    with patch.object(type(current_platform), "support_static_graph_mode", lambda _: gpu):
+        lengths.prepare(args)
     found = {"scheduler": args.scheduler_cls, "asked": dict(args.speculative_config or {})}
     config = SimpleNamespace(speculative_config=SimpleNamespace(**found["asked"]))
     if configure:

@@ -63,7 +63,14 @@ def found(tmp_path_factory):
             per_request=True,
             configure=False,
         ),
-        # Last, since it takes methods from vLLM's scheduler.
+        "cpu": case(options=graphs, configure=False),
+        "eager gpu": case(gpu=True, configure=False),
+        "gpu": case(options=graphs, gpu=True, configure=False),
+        "ray workers": case(
+            options=graphs | {"distributed_executor_backend": "ray"}, gpu=True, configure=False
+        ),
+        # Last, since they take methods from vLLM.
+        "no graph hook": case(options=graphs, gpu=True, older_planner=True, configure=False),
         "no hook": case(older_scheduler=True, configure=False),
     }
     command = [sys.executable, "-m", "tests.real.auto_probe", json.dumps(cases)]
@@ -85,6 +92,20 @@ def test_a_large_full_batch_gets_graphs_at_the_shortest_length(found):
 
 def test_a_note_says_when_there_are_too_few_sequences_for_every_graph(found):
     assert "captured graphs" in found["one sequence"]["notes"][0]
+
+
+@pytest.mark.parametrize("name", ["no graph hook", "ray workers"])
+def test_where_graphs_cannot_be_bounded_the_table_stays_and_a_note_says_so(found, name):
+    assert found[name]["asked"] == found["auto"]["asked"]
+    assert found[name]["scheduler"]
+    on_ray = name == "ray workers" and OTHER_VLLM
+    assert ("start elsewhere" if on_ray else "query_lens") in found[name]["notes"][0]
+
+
+@pytest.mark.parametrize("name", ["cpu", "eager gpu", "gpu"])
+def test_graphs_get_a_note_only_where_they_are_captured_and_unbounded(found, name):
+    noted = any("graphs" in note for note in found[name]["notes"])
+    assert noted == (name == "gpu" and not OTHER_VLLM)
 
 
 def test_a_fixed_length_installs_nothing(found):
