@@ -9,7 +9,7 @@ from operator import mul, sub
 # Standard deviations of log(seconds).
 LEVEL_DRIFT = 0.01
 """Per step, of all lengths together: contexts grow, and the machine has other work."""
-SHAPE_DRIFT = 0.0003
+SHAPE_DRIFT = 0.0002
 """Per step, of one length against the others."""
 FIRST_NOISE = 0.08
 LEAST_NOISE = 0.02
@@ -19,7 +19,9 @@ SMOOTH = 0.15
 ROUGH = 0.1
 """Before any timing: of the price of a token, of the trend over lengths, and of one length."""
 NEW_LEVEL = 0.3
-"""A level that moves this far, as with longer contexts, puts the curve's shape in doubt."""
+LASTING = 100
+"""A level that moves this far for this many timings, as with longer contexts, puts the curve's
+shape in doubt. A host that is busy for a moment does not."""
 OUTLIER = 4.0
 """Timings this many deviations off are ignored, unless they keep coming."""
 OUTLIER_RUN = 3
@@ -52,14 +54,19 @@ class Curve:
             self._cov = [0.0] * self._width**2
             self._cov[0] = 0.3**2  # Drafting at all may have a price.
             self._loosen(level=25.0, shape=1.0)
+            price_doubt = 1.0
         else:
             apart = log(size / near._size)
             self._mean = [*near._mean[:-1], near._mean[-1] + near._mean[-2] * apart]
+            # A prefill token takes as long at any batch size. Where every step has some, that is
+            # all that tells its price from the level.
+            self._mean[-3] -= near._mean[-2] * apart
+            price_doubt = min(1.0, (apart / 2) ** 2)
             self._cov = list(near._cov)
             self._loosen(0.1 + apart**2, shape=min(1.0, 0.15 * apart**2 + 0.03 * abs(apart)))
         self._cov[-self._width - 2] += 0.3**2
-        self._cov[-2 * self._width - 3] += 1.0
-        self._known_level = 0.0
+        self._cov[-2 * self._width - 3] += price_doubt
+        self._known_level, self._away = 0.0, 0
 
     def at(self, drafted: float) -> Weights:
         """The point for some draft tokens per request."""
@@ -124,13 +131,17 @@ class Curve:
         gains = [link / variance for link in links]
         self._mean = [value + gains[index] * error for index, value in enumerate(mean)]
         self._cov = list(map(sub, cov, starmap(mul, product(gains, links))))
-        moved = self._mean[-1] - self._known_level
-        if abs(moved) > NEW_LEVEL or self.samples <= OUTLIER_RUN:
-            self._known_level = self._mean[-1]
-            if self.samples > OUTLIER_RUN:
-                self._loosen(level=0.0, shape=min(4.0, moved**2))
+        self._follow_level()
         pace = max(0.02, 1 / (self.samples + 8))
         self.noise = max(self.noise * (1 + pace * (error**2 / variance - 1)), LEAST_NOISE**2)
+
+    def _follow_level(self) -> None:
+        moved = self._mean[-1] - self._known_level
+        self._away = self._away + 1 if abs(moved) > NEW_LEVEL else 0
+        if self._away >= LASTING:
+            self._loosen(level=0.0, shape=min(4.0, moved**2))
+        if self._away >= LASTING or self.samples <= OUTLIER_RUN:
+            self._known_level, self._away = self._mean[-1], 0
 
     def _is_new(self, index: int) -> bool:
         return self._timings[index] < OUTLIER_RUN

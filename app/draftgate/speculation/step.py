@@ -13,6 +13,11 @@ class Step:
     straddles a change of length. `prefill` counts the step's tokens that were not decoding.
     """
 
+    upkeep: float | None = 0.0
+    """The seconds that skipping the drafter would have saved. None if it ran and was not timed."""
+    witnesses: "Step | None" = None
+    """The step as its requests with whole drafter caches saw it, if some have holes."""
+
     def __init__(
         self,
         length: int,
