@@ -6,26 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.harness import environment, serve, wait_for
+from tests.real.cycle import KEEP_ASYNC
 from tests.tiny import FIVE, expected_counts, greedy_text
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest]
 
-# Runs in every process of the engine: keeps async scheduling on, and records the steps in flight.
+# Runs in every process of the engine, and records the steps in flight.
 SITE = """
-import json, sys
-from draftgate.engine.hooks import _AfterImport
+import json
 from draftgate.engine.steering import SteeredScheduler
 
-def keep_async(module):
-    check = module.CpuPlatform.check_and_update_config.__func__
-
-    def check_and_keep(cls, config):
-        check(cls, config)
-        config.scheduler_config.async_scheduling = True
-
-    module.CpuPlatform.check_and_update_config = classmethod(check_and_keep)
-
-sys.meta_path.insert(0, _AfterImport("vllm.platforms.cpu", keep_async))
 update = SteeredScheduler.update_from_output
 
 def update_and_record(self, *args):
@@ -45,7 +35,7 @@ def record(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def gateway(record):
-    (record.parent / "sitecustomize.py").write_text(SITE.format(record=str(record)))
+    (record.parent / "sitecustomize.py").write_text(KEEP_ASYNC + SITE.format(record=str(record)))
     path = ":".join(filter(None, [str(record.parent), environment().get("PYTHONPATH")]))
     model = FIVE["dspark"].model(candidate_lengths=[0, 1, 3]) | {"per_request_length": True}
     with serve({"models": {"tiny": model}}, env={"PYTHONPATH": path}) as served:

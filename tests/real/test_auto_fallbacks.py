@@ -3,6 +3,7 @@
 import pytest
 
 from tests.harness import environment, serve, wait_for
+from tests.real.cycle import Cycle, skipped
 from tests.tiny import FIVE, checkpoint, expected_counts, greedy_text
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
@@ -88,11 +89,17 @@ def test_after_a_fault_in_our_code_the_engine_carries_on_and_says_so(
         assert gateway.engine_core().pid == core
 
 
-def test_a_drafter_that_only_costs_is_turned_off_with_the_advice_to_select_none():
+@pytest.mark.latest
+def test_a_drafter_that_only_costs_and_cannot_be_skipped_is_turned_off_with_advice(tmp_path):
     # This drafter is as large as its target, and seldom right.
     drafter = {"method": "draft_model", "model": str(checkpoint("soft_target"))}
     model = FIVE["eagle3"].model() | {"drafter": drafter | {"candidate_lengths": [0, 5]}}
-    with serve({"models": {"tiny": model}}) as gateway:
-        assert gateway.text("abc", 600) == greedy_text("abc", 600)
+    # As in a vLLM whose model runners have moved.
+    cycle = Cycle(tmp_path, "from draftgate.engine import runner\nrunner.MODULES = ()\n")
+    with cycle.switch("settles"), serve({"models": {"tiny": model}}, env=cycle.env) as gateway:
+        assert "the drafter runs even at length 0" in warnings(gateway)
+        assert "Select the drafter `none`" not in warnings(gateway)
+        assert gateway.text("abc", 400) == greedy_text("abc", 400)
         assert gateway.model()["current_length"] == 0
+        assert not any(map(skipped, cycle.read("steps")))
         assert wait_for(lambda: "Select the drafter `none`" in warnings(gateway))

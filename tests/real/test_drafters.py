@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import pytest
 
 from tests.harness import OTHER_VLLM, Gateway, Metrics, serve, wait_for
+from tests.real.cycle import Cycle, off
 from tests.tiny import ENGINE, FIVE, Counts, Pair, checkpoint, expected_counts, greedy_text
 from tests.tiny.oracle import SUFFIX_SETTINGS
 
@@ -29,12 +30,11 @@ STEERED = [
         pytest.param((pair, True), id=method, marks=pytest.mark.latest)
         for method, pair in FIVE.items()
     ),
+    pytest.param((DRAFT_MODEL, True), id="draft_model", marks=pytest.mark.latest),
     pytest.param((SUFFIX, True), id="suffix", marks=pytest.mark.latest_only),
 ]
-FIXED = [
-    pytest.param((FIVE["eagle3"], False), id="eagle3-fixed"),
-    pytest.param((DRAFT_MODEL, False), id="draft_model-fixed", marks=pytest.mark.latest),
-]
+FIXED = [pytest.param((FIVE["eagle3"], False), id="eagle3-fixed")]
+NO_CACHE = ("gemma4_mtp", "suffix")
 
 
 @dataclass
@@ -46,10 +46,11 @@ class Served:
     fresh: Metrics
     after_one: Metrics
     seconds: tuple[float, float]  # since that request, at least and at most
+    cycle: Cycle
 
 
 @pytest.fixture(scope="module", params=STEERED + FIXED)
-def served(request):
+def served(request, tmp_path_factory):
     pair, steered = request.param
     settings = {"num_speculative_tokens": LENGTH}
     if steered:
@@ -58,7 +59,10 @@ def served(request):
         settings |= SUFFIX_SETTINGS
     model = pair.model(**settings)
     model["engine"]["max_model_len"] = 4096
-    with serve({"server": {"metrics_window": 600}, "models": {NAME: model}}) as gateway:
+    cycle = Cycle(tmp_path_factory.mktemp("cycle"))
+    config = {"server": {"metrics_window": 600}, "models": {NAME: model}}
+    with serve(config, env=cycle.env) as gateway:
+        cycle.gateway = gateway
         began = time.monotonic()
         fresh = gateway.metrics()
         with streaming(gateway, PROMPTS[0], TOKENS) as stream:
@@ -68,7 +72,7 @@ def served(request):
         asked = time.monotonic()
         after_one = gateway.metrics()
         seconds = (asked - stream.first_text_at, time.monotonic() - began)
-        yield Served(gateway, pair.method, fresh, after_one, seconds)
+        yield Served(gateway, pair.method, fresh, after_one, seconds, cycle)
 
 
 class Stream(threading.Thread):
@@ -250,6 +254,42 @@ def test_a_batch_keeps_its_text_while_the_length_cycles_and_acceptance_recovers(
     for prompt, stream in zip(PROMPTS, streams, strict=False):
         assert stream.text == greedy_text(prompt, len(stream.text))
     assert_batch_is_exact(steered)
+    assert not any(gateway.model()["restarts"].values())
+
+
+@pytest.mark.parametrize("served", STEERED, indirect=True)
+def test_length_0_skips_the_drafter_at_once_only_if_it_keeps_no_cache(steered):
+    cycle = steered.cycle
+    idle_metrics(steered.gateway)
+    cycle.select(0)
+    steps, runs = cycle.watch(lambda: cycle.suited(tokens=6))
+    assert len(runs) == (0 if steered.method in NO_CACHE else len(steps))
+    assert not [w for w in steered.gateway.model()["warnings"] if "even at length 0" in w]
+
+
+@pytest.mark.parametrize("served", STEERED[:-1], indirect=True)
+def test_auto_skips_the_drafter_on_unsuited_traffic_and_drafts_again_on_suited(steered):
+    cycle, gateway = steered.cycle, steered.gateway
+    idle_metrics(gateway)
+    with cycle.switch("settles"):
+        cycle.select("auto")
+        cycle.until(cycle.drafting, cycle.suited)
+
+        def mostly_off(steps):
+            # A drafter with no cache is watched with single steps, and the others are not.
+            return off(steps[1:] if steered.method in NO_CACHE else steps)
+
+        steps, runs = cycle.until(mostly_off, cycle.unsuited)
+        assert len(runs) == sum(step["order"] != "skip" for step in steps) <= 1
+        assert gateway.model()["current_length"] == 0
+
+        cycle.until(cycle.drafting, cycle.suited)
+        cycle.select("auto")  # Starts a new window.
+        cycle.suited(tokens=2 * TOKENS)
+        assert wait_for(lambda: gateway.metrics().get("draftgate_proposal_gain_ratio")) > 1
+    cycle.select(LENGTH)
+    assert_batch_is_exact(steered)
+    assert gateway.metrics().get("vllm:num_preemptions_total") == 0
     assert not any(gateway.model()["restarts"].values())
 
 

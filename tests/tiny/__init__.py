@@ -5,6 +5,7 @@
 - `target` (Qwen3) continues the alphabet from the prompt's last byte and never stops by itself.
   Under a JSON schema it ends as soon as it can, except in a string with no `maxLength`.
 - `draft_model`, `eagle3`, `dflash` and `dspark` draft for it, and are right most of the time.
+- `far_eagle3` drafts as `eagle3` does, but from what its cache holds ten alphabets back.
 - `useless` is an EAGLE-3 head that fits it and is always wrong; `wrong_width` is one too wide.
 - `mtp_target` (with its own MTP layer) and `gemma4_target` (drafted for by `gemma4_assistant`)
   write the same text as `target`.

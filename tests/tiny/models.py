@@ -62,11 +62,11 @@ def mean_of_taps(hidden=w.HIDDEN):
     return np.hstack([np.eye(hidden)] * len(TAPS)) / len(TAPS)
 
 
-def eagle3(drafter="eagle3", hidden=w.HIDDEN):
+def eagle3(drafter="eagle3", hidden=w.HIDDEN, reach=0):
     """Moves the target's tapped state one letter on at each step. It has its own head."""
     layer = w.idle_layer(hidden, reads=2 * hidden) | w.norms("hidden_norm", size=hidden)
     tensors = {
-        **w.under("midlayer", w.look_back(layer, 0, w.shift(1), value_offset=hidden)),
+        **w.under("midlayer", w.look_back(layer, reach, w.shift(1), value_offset=hidden)),
         **w.norms("norm", size=hidden),
         "fc.weight": mean_of_taps(hidden),
         "lm_head.weight": w.head(drafter, hidden),
@@ -167,6 +167,7 @@ BUILDERS = {
     "eagle3": eagle3,
     "dflash": dflash,
     "dspark": dspark,
+    "far_eagle3": lambda: eagle3(reach=10 * CYCLE),
     "useless": lambda: eagle3("useless"),
     "wrong_width": lambda: eagle3(hidden=2 * w.HIDDEN),
 }

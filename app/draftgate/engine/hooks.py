@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from draftgate import installed
-from draftgate.engine import graphs, interpreter, sampling
+from draftgate.engine import graphs, interpreter, runner, sampling
 
 _TORCH_ADD_ONS = ("torchvision", "torchaudio", "torchcodec")
 
@@ -20,6 +20,8 @@ def install() -> None:
         interpreter.enable()
     sys.meta_path.insert(0, _AfterImport(sampling.MODULE, sampling.cure))
     sys.meta_path.insert(0, _AfterImport(graphs.MODULE, graphs.wrap))
+    for module in runner.MODULES:
+        sys.meta_path.insert(0, _AfterImport(module, runner.patch))
 
 
 def interpreter_requested() -> bool:

@@ -19,7 +19,11 @@ LARGEST_BATCH = 2048
 """No default of vLLM's `max_num_seqs` is larger."""
 ADVICE = (
     "`auto` has kept this drafter at length 0, or gained next to nothing from it, nearly all the "
-    "time. Even at 0 it runs every step and holds memory. Select the drafter `none`"
+    "time. It still holds memory. Select the drafter `none`"
+)
+UNSKIPPED = (
+    "the drafter runs even at length 0, because {}. So `auto` can be slower than no drafter, and "
+    "the gain ratio reads high: `draftgate tune` measures the true gain"
 )
 
 
@@ -92,6 +96,8 @@ class Lengths:
         notes = tuple(self._notes)
         if fault := next((report.fault for report in reports if report.fault), None):
             notes += (f"the length control failed, so the length is fixed: {fault}",)
+        elif busiest.unskippable:
+            notes += (UNSKIPPED.format(busiest.unskippable),)
         if busiest.stays_off and self._launch.speculation and self._launch.speculation.learned:
             notes += (ADVICE,)
         gain = self._gain(reports)

@@ -7,20 +7,21 @@ a fixed length.
 
 import logging
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from draftgate.engine.skipping import Skipping
 from draftgate.engine.steering_messages import Plan, Report
+from draftgate.engine.steps import Decoding as Decoding
+from draftgate.engine.steps import count_step, count_witnesses, decoding_requests
 from draftgate.speculation.controller import Controller
+from draftgate.speculation.gain import Reading
 from draftgate.speculation.step import Step
 
 REQUEST_KEY = "num_speculative_tokens"
 # On vLLM's V1 runner the other methods can only draft their full length, so we cut their drafts.
 V1_VARIABLE_METHODS = ("ngram", "eagle", "eagle3", "mtp", "draft_model")
-
-Decoding = tuple[list[str], list[list[int]]]
-"""Request ids, and the tokens that each gained."""
 
 logger = logging.getLogger("vllm.draftgate")
 
@@ -34,7 +35,9 @@ class _Flight(NamedTuple):
     settled: bool
     """Whether all its drafts were made under `length`."""
     held: bool
-    """Whether the drafts made after it have that length too."""
+    """Whether the drafter does the same after it as after the step before."""
+    mending: float
+    """The share of its tokens that are computed again, to mend a cached prompt."""
 
 
 class Steering:
@@ -51,6 +54,8 @@ class Steering:
         self._flights: deque[_Flight] = deque(maxlen=64)
         self._lengths = deque([self._fixed], maxlen=1)
         self._chosen = self._fixed
+        self._skipping = Skipping(scheduler, self.guard)
+        self._order = self._skipping.order
         self._ended, self._counting = 0.0, True
         self._steps = self._tokens = self._allowed = 0
         self.guard(self._take_over)
@@ -62,6 +67,7 @@ class Steering:
             if self._fault is None:
                 logger.exception("The proposal length is fixed from now on")
                 self._fault = f"{type(error).__name__}: {error}"
+            self._skipping.stop("the length control failed")
             if self._auto:
                 self._auto, self._fixed = False, self._plan.start
             return None
@@ -89,11 +95,15 @@ class Steering:
             self._auto = plan.auto
 
     def __getitem__(self, requests: int) -> int:
-        chosen = None
-        if self._auto and self._controller:
-            chosen = self.guard(self._controller.choose, requests)
+        chosen = self.guard(self._choose, requests)
         self._chosen = self._fixed if chosen is None else chosen
         return self._longest if self._cuts else self._chosen
+
+    def _choose(self, requests: int) -> int:
+        if not (controller := self._auto and self._controller):
+            return self._skipping.steer(self._fixed, self._fixed, None)
+        length = controller.choose(requests, not self._skipping.resting)
+        return self._skipping.steer(length, controller.current, controller.challenger)
 
     def change(self, length: int | Literal["auto"]) -> str | None:
         """Returns the reason if the change cannot apply."""
@@ -123,6 +133,7 @@ class Steering:
             decode_steps=self._steps,
             decode_tokens=self._tokens,
             allowed_draft_tokens=self._allowed,
+            unskippable=self._skipping.obstacle if 0 in self._plan.candidates else None,
         )
 
     def admit(self, request: Any) -> None:
@@ -144,34 +155,22 @@ class Steering:
                 del self._limits[request_id]
 
     def scheduled(self, output: Any) -> None:
+        mending = self._skipping.scheduled(output) if self._steerable else 0.0
         if not output.num_scheduled_tokens:
             return
         chosen = self._chosen if self._steerable else output.num_spec_tokens_to_schedule
         length = self._lengths[0]
         settled = self._lengths.count(length) == len(self._lengths)
-        self._flights.append(_Flight(output, self._clock(), length, settled, chosen == length))
+        held = chosen == length and self._order == self._skipping.order
+        self._flights.append(_Flight(output, self._clock(), length, settled, held, mending))
         self._lengths.append(chosen)
+        self._order = self._skipping.order
 
     def decoding(self, output: Any, result: Any) -> Decoding:
         """The step's live, decoding requests. vLLM will trim their tokens in place at a stop."""
-        cached, live = output.scheduled_cached_reqs, self._scheduler.requests
-        ids, tokens = result.req_ids, result.sampled_token_ids or []
-        only_decodes = not output.scheduled_new_reqs and all(cached.num_output_tokens)
-        # Under V2 a resumed request counts as new, and 0.35 has dropped the field.
-        resumed = getattr(cached, "resumed_req_ids", ())
-        only_decodes = only_decodes and not resumed and len(tokens) == len(ids)
-        if only_decodes and all(tokens) and all(map(live.__contains__, ids)):
-            return ids, tokens
-        sampled = dict(zip(ids, tokens, strict=False))
-        sizes, drafts = output.num_scheduled_tokens, output.scheduled_spec_decode_tokens
-        ids = [
-            key
-            for key, produced in zip(cached.req_ids, cached.num_output_tokens, strict=True)
-            if produced and key in live and sampled.get(key) and (key in drafts or sizes[key] == 1)
-        ]
-        return ids, [sampled[key] for key in ids]
+        return decoding_requests(output, result, self._scheduler.requests)
 
-    def ended(self, output: Any, decoding: Decoding | None) -> None:
+    def ended(self, output: Any, decoding: Decoding | None, result: Any = None) -> None:
         if not output.num_scheduled_tokens or not self._counting:
             return
         self._counting = False  # until this step has been counted
@@ -179,38 +178,34 @@ class Steering:
             return
         while (flight := self._flights.popleft()).output is not output:
             pass
-        # Steps overlap under async scheduling, so a step costs the gap between two ends.
+        step = count_step(output, decoding, flight.length, self._seconds_of(flight), flight.held)
+        self._count(step, decoding[0])
+        self._counting = True
+        if self._steerable:
+            step.upkeep = self._skipping.upkeep(output, result)
+            if step.length and (holed := self._skipping.holed):
+                step.witnesses = count_witnesses(output, decoding, step, holed)
+            self._skipping.ended(self._learn(step, flight), flight.mending)
+
+    def _seconds_of(self, flight: _Flight) -> float:
+        """Steps overlap under async scheduling, so a step costs the gap between two ends."""
         began, self._ended = self._ended, self._clock()
-        if not output.scheduled_cached_reqs.req_ids:
+        if not flight.output.scheduled_cached_reqs.req_ids:
             began = max(began, flight.began)
-        ids, tokens = decoding
-        length, drafts = flight.length, output.scheduled_spec_decode_tokens
-        whole = len(ids) == len(output.num_scheduled_tokens)
-        rest = output.total_num_scheduled_tokens - len(ids)
-        if whole and rest == length * len(drafts):
-            drafted: Mapping[int, int] = {length: len(drafts)}
-        else:
-            drafted = _by_length(drafts[key] for key in ids if key in drafts)
-        step = Step(length, drafted, _by_length(tokens), self._ended - began, flight.held)
-        step.prefill = rest - step.draft_tokens
+        return self._ended - began
+
+    def _count(self, step: Step, ids: list[str]) -> None:
+        length = step.length
         self._steps += step.requests
         self._tokens += step.tokens
         self._allowed += length * step.requests
         if self._limits:
             self._allowed -= sum(max(0, length - self._limits.get(key, length)) for key in ids)
-        self._counting = True
+
+    def _learn(self, step: Step, flight: _Flight) -> Reading:
         if self._auto and self._controller and flight.settled:
-            self._controller.observe(step)
-
-
-def _by_length(lists: Iterable[list[int]]) -> Mapping[int, int]:
-    lengths = list(map(len, lists))
-    try:
-        packed = bytes(lengths)
-    except ValueError:
-        return Counter(lengths)
-    # Three times as quick as a Counter, which matters with hundreds of requests in a step.
-    return {length: packed.count(length) for length in set(packed)}
+            return self._controller.observe(step)
+        return Reading(step.seconds)
 
 
 def _limit(value: object) -> int | None:
@@ -252,5 +247,5 @@ class SteeredScheduler(_Base):  # type: ignore[misc]
     def update_from_output(self, output: Any, result: Any, *args: Any, **kwargs: Any) -> Any:
         decoding = self.steering.guard(self.steering.decoding, output, result)
         outputs = super().update_from_output(output, result, *args, **kwargs)
-        self.steering.guard(self.steering.ended, output, decoding)
+        self.steering.guard(self.steering.ended, output, decoding, result)
         return outputs

@@ -35,3 +35,5 @@ class Report(Message):
     decode_steps: int
     decode_tokens: int
     allowed_draft_tokens: int
+    unskippable: str | None = None
+    """Why the drafter runs at length 0."""

@@ -1,0 +1,105 @@
+"""The scheduler's side of skipping the drafter at length 0: it gives the workers their orders."""
+
+from collections.abc import Callable, Set
+from typing import Any
+
+from draftgate.engine.holes import Holes
+from draftgate.engine.orders import ORDER, Order, Receipt
+from draftgate.speculation.gain import Reading
+from draftgate.speculation.rest import Rest
+
+_NO_HOOK = "this vLLM's model runner has no way to skip it that draftgate knows"
+_CONNECTOR = "a KV connector would pass the holes in its cache on to other engines"
+_SIMILAR = 0.25
+"""A lap from an earlier step stands for this one if their tokens differ by this share at most."""
+
+
+class Skipping:
+    def __init__(self, scheduler: Any, guard: Callable[..., Any]) -> None:
+        self.obstacle: str | None = None
+        """Why the drafter runs at length 0, once that is known."""
+        self.order: Order = "run"
+        self._scheduler, self._guard = scheduler, guard
+        self._able = self._tries = False
+        self._rest = Rest()
+        self._holes: Holes | None = None
+
+    @property
+    def resting(self) -> bool:
+        """Whether probes are for trials to make."""
+        return self._rest.phase != "awake"
+
+    @property
+    def holed(self) -> Set[str]:
+        """The requests whose drafts say little of the drafter."""
+        return self._holes.requests if self._holes else frozenset()
+
+    def steer(self, length: int, standing: int, challenger: Callable[[], int] | None) -> int:
+        """Sets `order`, and returns the length, which a trial raises to the challenger's."""
+        self.order, self._tries = "run", challenger is not None
+        if not self._able:
+            return length
+        if self._holes is None:
+            self.order = "run" if length else "skip"
+            return length
+        witnesses = self._witnesses()
+        self._rest.advance(standing, length != standing, witnesses.keys())
+        if challenger and self._rest.phase == "trial" and any(witnesses.values()):
+            length = challenger()
+        if not length:
+            self.order = "skip" if self._rest.phase == "asleep" else "time"
+        return length
+
+    def scheduled(self, output: Any) -> float:
+        """Attaches the order. Returns the share of the step that mends a cached prompt."""
+        setattr(output, ORDER, self.order)
+        return self._holes.scheduled(output, self.order == "skip") if self._holes else 0.0
+
+    def upkeep(self, output: Any, result: Any) -> float | None:
+        """Reads a step's receipt, for `Step.upkeep`."""
+        receipt: Receipt | None = getattr(getattr(result, "req_ids", None), "receipt", None)
+        if not self._able:
+            if not self.obstacle and (result is None or result.sampled_token_ids):
+                self.obstacle = self._begin(receipt)
+            # Until then, length 0 must not be timed with a drafter that may yet be skipped.
+            return 0.0 if self.obstacle else None
+        order, tokens = getattr(output, ORDER), output.total_num_scheduled_tokens
+        lap = receipt.lap if receipt and order == "time" else None
+        if lap and abs(lap.tokens - tokens) <= _SIMILAR * tokens:
+            return lap.seconds
+        return 0.0 if order == "skip" else None
+
+    def ended(self, reading: Reading, mending: float) -> None:
+        self._rest.observe(reading, mending * reading.busy)
+
+    def stop(self, reason: str) -> None:
+        self._able, self.order, self.obstacle = False, "run", self.obstacle or reason
+        self._rest = Rest()
+
+    def _begin(self, receipt: Receipt | None) -> str | None:
+        if receipt is None:
+            return _NO_HOOK
+        if receipt.cached:
+            if self._scheduler.vllm_config.kv_transfer_config:
+                return _CONNECTOR
+            try:
+                self._holes = Holes(self._scheduler, self._may_mend, self._guard)
+            except AttributeError as error:
+                return f"this vLLM's KV cache has no `{error.name}`"
+        self._able = True
+        return None
+
+    def _may_mend(self) -> bool:
+        wanted = self._tries or not self.resting
+        return self._able and wanted and self._rest.solvent
+
+    def _witnesses(self) -> dict[str, bool]:
+        """The running requests with whole caches, and whether each is past its prompt."""
+        rest, holed = self._rest, self.holed
+        if not (self._tries and (rest.phase == "trial" or (self.resting and rest.solvent))):
+            return {}
+        return {
+            request.request_id: request.num_computed_tokens >= request.num_prompt_tokens
+            for request in self._scheduler.running
+            if request.request_id not in holed
+        }
