@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import aiohttp
+import psutil
 
 from benchmarks.workloads import CHAT, CODE_EDIT
 
@@ -18,6 +19,17 @@ __all__ = ["CHAT", "CODE_EDIT", "MODEL", "Load", "Run", "drive", "interleave", "
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWER = 64
 """Tokens in an answer."""
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+"""Threads that wait for each other would count as work."""
+
+Clock = Callable[[], float]
+
+
+def cpu_clock(*pids: int) -> Clock:
+    """The CPU-seconds of a server's processes. They stand still while the host has the cores."""
+    roots = [psutil.Process(pid) for pid in pids]
+    family = [member for root in roots for member in (root, *root.children(recursive=True))]
+    return lambda: sum(sum(process.cpu_times()[:2]) for process in family)
 
 
 @dataclass(frozen=True)
@@ -33,10 +45,10 @@ class Run:
 class Load:
     """Streams greedy chat answers, `streams` at a time, and counts tokens as they arrive."""
 
-    def __init__(self, url: str, streams: int) -> None:
+    def __init__(self, url: str, streams: int, clock: Clock = time.perf_counter) -> None:
         timeout = aiohttp.ClientTimeout(total=900)
         self._session = aiohttp.ClientSession(url, timeout=timeout, raise_for_status=True)
-        self._streams, self._tokens = streams, 0
+        self._streams, self._clock, self._tokens = streams, clock, 0
         self._asking: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
@@ -56,13 +68,13 @@ class Load:
 
     async def run(self, prompts: Iterable[str], drain: bool, max_tokens: int = ANSWER) -> Run:
         """Gives each prompt to a free stream. Ends when one is free again, or all with `drain`."""
-        tokens, began = self._tokens, time.perf_counter()
+        tokens, began = self._tokens, self._clock()
         for prompt in prompts:
             self._start(prompt, max_tokens)
             await self._wait(self._streams - 1)
         if drain:
             await self._wait(0)
-        return Run(self._tokens - tokens, time.perf_counter() - began)
+        return Run(self._tokens - tokens, self._clock() - began)
 
     def _start(self, prompt: str, max_tokens: int) -> None:
         self._asking.add(asyncio.create_task(self._ask(prompt, max_tokens)))
@@ -92,11 +104,17 @@ class Load:
                     counted = tokens
 
 
-def drive(url: str, prompts: Iterable[str], streams: int, max_tokens: int = ANSWER) -> Run:
+def drive(
+    url: str,
+    prompts: Iterable[str],
+    streams: int,
+    max_tokens: int = ANSWER,
+    clock: Clock = time.perf_counter,
+) -> Run:
     """Answers all the prompts, from an idle server to an idle server."""
 
     async def burst() -> Run:
-        async with Load(url, streams) as load:
+        async with Load(url, streams, clock) as load:
             return await load.run(prompts, drain=True, max_tokens=max_tokens)
 
     return asyncio.run(burst())

@@ -1,4 +1,4 @@
-"""The time that `auto` adds to a scheduler step: python benchmarks/controller.py
+"""The CPU time that `auto` adds to a scheduler step: python benchmarks/controller.py
 
 It runs the scheduler's hooks on made-up steps, without vLLM. `controller` is the choosing and
 learning; `hooks` adds the counting of each request's tokens. The last line of output is JSON.
@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from types import SimpleNamespace
 
+from draftgate.engine.orders import Receipt, SignedIds
 from draftgate.engine.steering import Steering
 from draftgate.engine.steering_messages import Plan
 from draftgate.speculation.controller import Controller
@@ -33,16 +34,17 @@ def time_controller(requests: int, steps: int) -> list[float]:
     for _ in range(steps):
         sizes, seconds = draw(rng, length, requests)
         emitted = Counter(sizes)
-        began = time.perf_counter()
+        began = time.thread_time()
         chosen = controller.choose(requests)
         controller.observe(Step(length, {length: requests}, emitted, seconds, chosen == length))
-        times.append(time.perf_counter() - began)
+        times.append(time.thread_time() - began)
         length = chosen
     return times
 
 
 def time_hooks(requests: int, steps: int) -> list[float]:
-    ids = [f"cmpl-{index:032x}" for index in range(requests)]
+    ids = SignedIds(f"cmpl-{index:032x}" for index in range(requests))
+    ids.receipt = Receipt(cached=False, lap=None)
     config = SimpleNamespace(
         use_v2_model_runner=True,
         speculative_config=None,
@@ -66,12 +68,12 @@ def time_hooks(requests: int, steps: int) -> list[float]:
                 req_ids=ids, resumed_req_ids=set(), num_output_tokens=[1] * requests
             ),
         )
-        began = time.perf_counter()
+        began = time.thread_time()
         steering.cut_drafts()
         length = steering[requests]
         steering.scheduled(output)
-        steering.ended(output, steering.decoding(output, result))
-        times.append(time.perf_counter() - began)
+        steering.ended(output, steering.decoding(output, result), result)
+        times.append(time.thread_time() - began)
     if fault := steering.report().fault:
         raise SystemExit(f"the hooks failed: {fault}")
     return times

@@ -1,4 +1,4 @@
-"""draftgate against stock `vllm serve`, and its drafter against none, on a CPU."""
+"""draftgate against stock `vllm serve`, and its drafter against none, in tokens per CPU-second."""
 
 import argparse
 import contextlib
@@ -7,7 +7,19 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarks.common import CHAT, CODE_EDIT, MODEL, drive, interleave, paired_ratio
+import psutil
+
+from benchmarks.common import (
+    CHAT,
+    CODE_EDIT,
+    MODEL,
+    ONE_THREAD,
+    Clock,
+    cpu_clock,
+    drive,
+    interleave,
+    paired_ratio,
+)
 from benchmarks.stock import vllm_serve
 from draftgate.config.validate import validate
 from draftgate.engine import cpu
@@ -26,38 +38,49 @@ CELLS = {
 OURS, SAME, NONE, DEFAULTS = "draftgate", "same settings", "no drafter", "default settings"
 
 
+def start_timed(arm: str, stack: contextlib.ExitStack, log: Path) -> tuple[str, Clock]:
+    """A server's URL, and the clock of the processes that it is made of."""
+    before = psutil.Process().children()
+    url = start(arm, stack, log)
+    return url, cpu_clock(*(new.pid for new in psutil.Process().children() if new not in before))
+
+
 def start(arm: str, stack: contextlib.ExitStack, log: Path) -> str:
     if arm in (OURS, NONE):
         model = {"model": MODEL, "engine": MEMORY, "drafter": NGRAM if arm == OURS else "none"}
+        model["env"] = ONE_THREAD
         return stack.enter_context(GatewayProcess(validate({"models": {"m": model}}), log)).url
-    env: dict[str, str] = {}
+    env = dict(ONE_THREAD)
     options = MEMORY | {"speculative_config": NGRAM}
     if arm == SAME:
         options = cpu.apply_defaults(options, env, engines=1)
     return stack.enter_context(vllm_serve(MODEL, options, env, log))
 
 
-def speed(url: str, prompts: list[str], streams: int, turn: int) -> float:
+def speed(url: str, clock: Clock, prompts: list[str], streams: int, turn: int) -> float:
     """In a round every arm gets the same prompts."""
     chosen = [prompts[(turn + offset) % len(prompts)] for offset in range(streams)]
-    return drive(url, chosen, streams).speed
+    return drive(url, chosen, streams, clock=clock).speed
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=4, help="At 16 streams; thrice that at 1.")
+    parser.add_argument("--rounds", type=int, default=3, help="At 16 streams; thrice that at 1.")
     others = [SAME, NONE, DEFAULTS]
-    parser.add_argument("--against", nargs="+", choices=others, default=others)
+    parser.add_argument("--against", nargs="+", choices=others, default=[SAME, NONE])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as logs, contextlib.ExitStack() as stack:
-        urls = {arm: start(arm, stack, Path(logs, arm)) for arm in (OURS, *args.against)}
-        for url in urls.values():
+        servers = {arm: start_timed(arm, stack, Path(logs, arm)) for arm in (OURS, *args.against)}
+        for url, _ in servers.values():
             drive(url, CODE_EDIT[:2], 2, max_tokens=24)
-        print("| Workload, streams | tokens/s |", *(f"÷ {arm} |" for arm in args.against))
+        print(
+            "| Workload, streams | tokens per CPU-second |", *(f"÷ {arm} |" for arm in args.against)
+        )
         print("|---|---|" + "---|" * len(args.against))
         for cell, (prompts, streams) in CELLS.items():
             arms = {
-                arm: functools.partial(speed, url, prompts, streams) for arm, url in urls.items()
+                arm: functools.partial(speed, *server, prompts, streams)
+                for arm, server in servers.items()
             }
             speeds = interleave(arms, args.rounds * (3 if streams == 1 else 1))
             ratios = (f"{paired_ratio(speeds[OURS], speeds[arm])} |" for arm in args.against)
