@@ -3,6 +3,8 @@
 import contextlib
 import json
 
+import pytest
+
 from tests.harness import ROOT, environment
 from tests.tiny import greedy_text
 
@@ -61,6 +63,25 @@ class Cycle:
     def unsuited(self, prompt="hello"):
         """Every drafter proposes letters, and this answer may have none."""
         assert self.gateway.text(prompt, TOKENS, allowed_token_ids=[ord("1")]) == "1" * TOKENS
+
+    def assert_skipped_steps_sample_alike(self):
+        """Penalties, top-k and logprobs are as with drafts."""
+        fields = {"temperature": 0.8, "top_k": 5, "presence_penalty": 1.5, "logprobs": 2}
+        answers = []
+
+        def answer():
+            answers.append(self.gateway.complete("hello", 30, **fields)["choices"][0])
+
+        self.select(1)
+        answer()
+        self.select(0)
+        self.until(off, lambda: self.suited(tokens=8))
+        assert off(self.watch(answer)[0])
+        assert [answer["text"] for answer in answers] == [greedy_text("hello", 30)] * 2
+        drafted, plain = (
+            [min(top.values()) for top in answer["logprobs"]["top_logprobs"]] for answer in answers
+        )
+        assert plain == pytest.approx(drafted, abs=1e-3)
 
     def until(self, condition, work, most=40):
         """Repeats some work until the condition holds of its steps. Returns what `watch` does."""

@@ -265,6 +265,8 @@ def test_length_0_skips_the_drafter_at_once_only_if_it_keeps_no_cache(steered):
     steps, runs = cycle.watch(lambda: cycle.suited(tokens=6))
     assert len(runs) == (0 if steered.method in NO_CACHE else len(steps))
     assert not [w for w in steered.gateway.model()["warnings"] if "even at length 0" in w]
+    if steered.method == "gemma4_mtp":
+        cycle.assert_skipped_steps_sample_alike()
 
 
 @pytest.mark.parametrize("served", STEERED[:-1], indirect=True)

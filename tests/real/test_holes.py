@@ -1,11 +1,14 @@
-"""A drafter that needs the whole of a long shared prefix in its cache, on two ranks, async."""
+"""A drafter that needs the whole of a long shared prefix in its cache.
+
+The engine schedules asynchronously and has worker processes, as on GPUs.
+"""
 
 import itertools
 from collections import Counter
 
 import pytest
 
-from tests.harness import serve, wait_for
+from tests.harness import OTHER_VLLM, serve, wait_for
 from tests.real.cycle import KEEP_ASYNC, TOKENS, Cycle, off
 from tests.tiny import ALPHABET, Pair, expected_counts, greedy_text
 
@@ -14,6 +17,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest]
 PREFIX = 440
 """Tokens. An answer's drafts are read from a cached block of it, and not from its last."""
 LENGTH = 3
+RANKS = 1 if OTHER_VLLM else 2  # Triton's interpreter cannot run 0.35 on two.
 STARTS = itertools.cycle(ALPHABET)
 
 
@@ -21,7 +25,7 @@ STARTS = itertools.cycle(ALPHABET)
 def cycle(tmp_path_factory):
     cycle = Cycle(tmp_path_factory.mktemp("cycle"), KEEP_ASYNC)
     model = Pair("eagle3", "target", "far_eagle3").model(candidate_lengths=[0, 1, LENGTH])
-    model["engine"]["tensor_parallel_size"] = 2
+    model["engine"] |= {"tensor_parallel_size": RANKS, "distributed_executor_backend": "mp"}
     loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     model["env"] |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", **loopback}
     with cycle.switch("settles"), serve({"models": {"m": model}}, env=cycle.env) as cycle.gateway:
@@ -87,8 +91,12 @@ def test_a_trial_mends_a_shared_prefix_once_and_drafting_resumes_with_no_other_l
     steps, runs = cycle.watch(lambda: cycle.until(cycle.drafting, together))
     assert prefills(steps) == 1
     ran = sum(step["order"] != "skip" for step in steps)
-    assert list(Counter(runs).values()) == [ran, ran]  # Both ranks, in the same steps.
+    assert list(Counter(runs).values()) == [ran] * RANKS  # All ranks, in the same steps.
     for cached in (prefix, bystander):
         share, steps = acceptance(cycle, cached)
         assert (share, prefills(steps)) == (1, 0)
     assert cycle.gateway.metrics().get("vllm:num_preemptions_total") == 0
+
+
+def test_skipped_steps_sample_as_drafted_ones_do(cycle):
+    cycle.assert_skipped_steps_sample_alike()

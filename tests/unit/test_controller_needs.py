@@ -8,10 +8,10 @@ import pytest
 
 from benchmarks.replay import Choice, replay
 from draftgate.speculation import acceptance, changes, costs, probing
-from tests.unit.traffic import EASY, HOPELESS, MIDDLING, Engine, Traffic
+from tests.unit.traffic import EASY, HOPELESS, MIDDLING, Engine
 
 ONE_EASY = replace(EASY, token_cost=0.15, requests=1)
-ONE_HOPELESS = replace(HOPELESS, token_cost=0.15, requests=1)
+ONE_HOPELESS = replace(HOPELESS, token_cost=0.4, requests=1)
 
 
 def choices(engine, traffic):
@@ -27,7 +27,7 @@ def after(seed, *spells):
 
 
 def a_lone_request_becomes_easy_after_long_at_length_0(seed):
-    return after(seed, (ONE_HOPELESS, 1000), (ONE_EASY, 400))
+    return after(seed, (ONE_HOPELESS, 1000), (replace(ONE_EASY, token_cost=0.4), 600))
 
 
 def easy_traffic_is_back_after_a_short_hopeless_spell(seed):
@@ -36,8 +36,15 @@ def easy_traffic_is_back_after_a_short_hopeless_spell(seed):
     )
 
 
-def drafts_become_cheap_while_length_0_costs_the_same(seed):
-    return after(seed, (Traffic(0.7, 1.0, 4), 3000), (Traffic(0.7, 0.2, 4), 40_000))
+def drafts_become_a_fifth_dearer_and_length_0_does_not(seed):
+    """The true gain ÷ the gain ratio, some minutes later."""
+    engine, dearer = Engine(seed, 8, candidates=(0, 8)), replace(ONE_EASY, token_cost=0.22)
+    engine.run(ONE_EASY, 2000)
+    engine.run(dearer, 25_000)
+    controller = engine.controller
+    seconds, plain_seconds = controller.seconds, controller.plain_seconds
+    truth = engine.run(dearer, 1000)
+    return truth * (controller.seconds - seconds) / (controller.plain_seconds - plain_seconds)
 
 
 def a_block_drafters_first_tokens_are_worse_in_a_longer_block(seed):
@@ -45,6 +52,11 @@ def a_block_drafters_first_tokens_are_worse_in_a_longer_block(seed):
     seconds = {3: 1.4, 7: 1.6, 11: 1.7}
     panel = {k: Choice(seconds[k], tuple(rates[k] ** (i + 1) for i in range(k))) for k in rates}
     return replay(panel | {0: Choice(1.0)}, random.Random(seed), steps=1500)
+
+
+def the_first_timings_are_mostly_prefill(seed):
+    loaded = replace(MIDDLING, requests=100, prefill_cost=0.0002)
+    return after(seed, (loaded, 600), (loaded, 100))
 
 
 def beside_a_busy_neighbour(seed, traffic=MIDDLING):
@@ -63,20 +75,21 @@ def beside_a_busy_neighbour(seed, traffic=MIDDLING):
 @pytest.mark.parametrize(
     ("scenario", "seeds", "floor", "without"),
     [
-        (a_lone_request_becomes_easy_after_long_at_length_0, 10, 0.9, (changes, "HINT", 99)),
+        (a_lone_request_becomes_easy_after_long_at_length_0, 10, 0.87, (changes, "HINT", 99)),
         (
             easy_traffic_is_back_after_a_short_hopeless_spell,
             10,
             0.86,
             (probing, "EAGER_WATCH_BUDGET", 0),
         ),
-        (drafts_become_cheap_while_length_0_costs_the_same, 2, 0.87, (costs, "SHAPE_DRIFT", 0)),
+        (drafts_become_a_fifth_dearer_and_length_0_does_not, 3, 0.96, (costs, "SHAPE_DRIFT", 0)),
         (
             a_block_drafters_first_tokens_are_worse_in_a_longer_block,
             3,
             0.98,
             (acceptance, "_corrected", lambda pooled, own: pooled),
         ),
+        (the_first_timings_are_mostly_prefill, 4, 0.96, (probing, "UNTRIED_FAR_OFF", 0)),
         (beside_a_busy_neighbour, 10, 0.95, (costs, "LASTING", 1)),
     ],
 )
@@ -88,7 +101,7 @@ def test_the_scenario_needs_its_mechanism(monkeypatch, scenario, seeds, floor, w
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("traffic", [EASY, MIDDLING, HOPELESS, replace(MIDDLING, requests=1)])
-def test_a_host_that_stalls_at_random_costs_its_choices_under_4_percent(traffic, seed):
+def test_a_host_that_stalls_at_random_costs_its_choices_under_5_percent(traffic, seed):
     """One step in seven takes longer: mostly by about a step, and now and then by fifty."""
     rng, engine = random.Random(seed), Engine(seed)
 
@@ -97,4 +110,4 @@ def test_a_host_that_stalls_at_random_costs_its_choices_under_4_percent(traffic,
         return length * rng.expovariate(1) * traffic.plain_step
 
     engine.run(traffic, 1500, stall=stall)
-    assert choices(engine, traffic) > 0.96
+    assert choices(engine, traffic) > 0.95

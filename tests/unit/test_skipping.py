@@ -63,7 +63,7 @@ class Engine:
     def _step(self, traffic):
         live, new = self.scheduler.requests, []
         old = list(live.values())
-        if len(live) < traffic.streams:
+        while len(live) < traffic.streams:
             request = Bag(request_id=str(next(self.ids)), num_prompt_tokens=PROMPT, drafts=0)
             vars(request).update(num_computed_tokens=0, whole=True, done=0)
             request.answer = self.rng.randint(traffic.answer // 2 + 1, traffic.answer * 3 // 2)

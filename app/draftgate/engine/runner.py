@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from draftgate.engine import runner_v1
 from draftgate.engine.orders import ORDER, Order, Receipt, SignedIds
 from draftgate.engine.stopwatch import Stopwatch
 
@@ -97,37 +98,17 @@ def _fit_v2(runner: Any) -> Switch | None:
 
 
 def _fit_v1(runner: Any) -> Switch | None:
-    if (drafter := getattr(runner, "drafter", None)) is None:
-        return None
-    config = runner.speculative_config
+    drafter, config = getattr(runner, "drafter", None), runner.speculative_config
     # The others follow every token in state of their own, which cannot be mended.
-    if not (
-        config.use_eagle() or config.uses_draft_model() or config.method in ("ngram", "medusa")
-    ):
+    known = config.use_eagle() or config.uses_draft_model() or config.method in ("ngram", "medusa")
+    if drafter is None or not known:
         return None
     propose = runner.propose_draft_token_ids
     _require(propose, 1, "sampled_token_ids")
-    hand_over = _hand_over(runner) if runner.use_async_scheduling else None
-
-    def nothing(_: Any, sampled: Any, *__: Any) -> Any:
-        if isinstance(sampled, list):
-            return [[] for _ in sampled]
-        if hand_over:
-            hand_over(sampled)
-        # Not vLLM's own way out for a long input, which has the target verify a row of zeros.
-        return sampled.new_empty((len(sampled), 0))
-
-    switch = runner.propose_draft_token_ids = Switch(propose, nothing, drafter, runner.device)
+    switch = Switch(propose, runner_v1.no_drafts(runner), drafter, runner.device)
+    runner_v1.sample_plainly(runner, lambda: switch.order == "skip")
+    runner.propose_draft_token_ids = switch
     return switch
-
-
-def _hand_over(runner: Any) -> Callable[[Any], None]:
-    """Under async scheduling, V1 passes the sampled tokens to the next step while it drafts."""
-    prepare = runner.drafter.prepare_next_token_ids_padded
-    copy, discarded = runner._copy_valid_sampled_token_count, runner.discard_request_mask
-    return lambda sampled: copy(
-        *prepare(sampled, runner.requests, runner.input_batch, discarded.gpu)
-    )
 
 
 def _require(function: Callable[..., Any], position: int, name: str) -> None:

@@ -24,9 +24,10 @@ from draftgate.speculation.probing import (  # noqa: F401
     LEAST_LOSS,
     LOOK_AHEAD,
     SAVINGS,
+    UNTRIED_FAR_OFF,
     WATCH_BUDGET,
 )
-from draftgate.speculation.retired import FAR_OFF, IDLE_MEMORY, UNTRIED_FAR_OFF  # noqa: F401
+from draftgate.speculation.retired import FAR_OFF, IDLE_MEMORY  # noqa: F401
 
 OPENING_STEPS = 5
 """Steps at the starting length before the first decision."""
@@ -113,12 +114,13 @@ class Controller:
         prober, leads, band = self._prober, self._leads, self._band
         if not self.current:
             undrafted = inf if self._hopeful else self._steps - self._drafted_at
-            probe = prober.explore(leads, self._calm)
+            probe = prober.explore(leads, band, self._calm)
             return probe or prober.watch(leads, self._calm, undrafted)
         return (
             (None if self._meter.knows(band) else prober.first_baseline(leads, band))
-            or prober.explore(leads, self._calm)
-            or prober.better_baseline(leads, self._meter.doubt)
+            or prober.better_baseline(leads, self._meter.doubt, ahead=True)
+            or prober.explore(leads, band, self._calm)
+            or prober.better_baseline(leads, self._meter.doubt, ahead=False)
         )
 
     def _review(self, requests: int) -> None:
@@ -136,7 +138,9 @@ class Controller:
         self._leads = leads = compare(offered, curve, self._meter.upkeep, self.current, requests)
         present = curve.at(forecasts[self.current].drafted)
         self._meter.doubt = sqrt(curve.doubt(curve.at(0), present))
-        self._idleness.now = not self.current or (0 in leads and leads[0].mean > -IDLE_GAIN)
+        # A drafter gains no more than its tokens, whatever the noise in the timings says.
+        gain = min(forecasts[self.current].tokens - 1, -leads[0].mean if 0 in leads else inf)
+        self._idleness.now = 0 in self.candidates and gain < IDLE_GAIN
 
     def _learn_acceptance(self, step: Step) -> None:
         if not step.length:

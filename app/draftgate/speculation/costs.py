@@ -54,18 +54,13 @@ class Curve:
             self._cov = [0.0] * self._width**2
             self._cov[0] = 0.3**2  # Drafting at all may have a price.
             self._loosen(level=25.0, shape=1.0)
-            price_doubt = 1.0
         else:
             apart = log(size / near._size)
             self._mean = [*near._mean[:-1], near._mean[-1] + near._mean[-2] * apart]
-            # A prefill token takes as long at any batch size. Where every step has some, that is
-            # all that tells its price from the level.
-            self._mean[-3] -= near._mean[-2] * apart
-            price_doubt = min(1.0, (apart / 2) ** 2)
             self._cov = list(near._cov)
             self._loosen(0.1 + apart**2, shape=min(1.0, 0.15 * apart**2 + 0.03 * abs(apart)))
         self._cov[-self._width - 2] += 0.3**2
-        self._cov[-2 * self._width - 3] += price_doubt
+        self._cov[-2 * self._width - 3] += 1.0
         self._known_level, self._away = 0.0, 0
 
     def at(self, drafted: float) -> Weights:

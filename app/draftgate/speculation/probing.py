@@ -21,8 +21,10 @@ LEAST_HORIZON = 30
 """Steps over which a probe must pay for itself: on calm traffic, and just after a change."""
 LOOK_AHEAD = 60
 """Probes are valued by what this many of their steps would teach."""
+UNTRIED_FAR_OFF = 0.2
+"""The chance that a length never probed at this batch size is thrice as uncertain as it seems."""
 
-BASELINE_DOUBT = 0.05
+BASELINE_DOUBT = 0.03
 """Length 0 is timed until its cost is known this well, for the gain ratio."""
 BASELINE_BUDGET = 0.006
 """The share of throughput that this may cost. It is apart from the probes', so that it cannot
@@ -47,7 +49,7 @@ class Prober:
     def __init__(self, lag: int) -> None:
         self._lag = lag
         self._credit = self._baseline_credit = SAVINGS
-        self._timed_bands: set[int] = set()
+        self._tried: set[tuple[int, int]] = set()
 
     def earn(self, steps: int) -> None:
         self._credit = min(SAVINGS, self._credit + BUDGET * steps)
@@ -55,26 +57,28 @@ class Prober:
 
     def first_baseline(self, leads: Leads, band: int) -> Probe | None:
         """Length 0, once in each band, since the gain ratio cannot do without it."""
-        if band in self._timed_bands:
+        if (band, 0) in self._tried:
             return None
-        self._timed_bands.add(band)
+        self._tried.add((band, 0))
         return self._baseline(leads)
 
-    def better_baseline(self, leads: Leads, doubt: float) -> Probe | None:
-        due = doubt > BASELINE_DOUBT and self._baseline_credit > 0
+    def better_baseline(self, leads: Leads, doubt: float, ahead: bool) -> Probe | None:
+        """Length 0 again. To go ahead of exploring it needs all its savings: they take turns."""
+        due = doubt > BASELINE_DOUBT and self._baseline_credit >= (SAVINGS if ahead else 0)
         return self._baseline(leads) if due else None
 
-    def explore(self, leads: Leads, calm: int) -> Probe | None:
+    def explore(self, leads: Leads, band: int, calm: int) -> Probe | None:
         """The length that promises most for its loss, if it would pay within the horizon."""
         if self._credit <= 0:
             return None
-        promise = {length: _promise(lead) for length, lead in leads.items()}
+        promise = {k: _promise(lead, (band, k) in self._tried) for k, lead in leads.items()}
         length = max(leads, key=lambda k: promise[k] / (_loss(leads[k]) + 0.02))
         loss, horizon = _loss(leads[length]), min(HORIZON, LEAST_HORIZON + 2 * calm)
         if promise[length] * horizon <= loss * (HOLD + self._lag):
             return None
         probe = Probe(length, max(HOLD, min(LONGEST_PROBE, int(CHEAP / loss))) + self._lag)
         self._credit -= loss * probe.steps
+        self._tried.add((band, length))
         return probe
 
     def watch(self, leads: Leads, calm: int, undrafted: float) -> Probe | None:
@@ -97,10 +101,14 @@ def _loss(lead: Lead) -> float:
     return max(1 - exp(lead.mean), LEAST_LOSS) * lead.slowness + lead.upkeep
 
 
-def _promise(lead: Lead) -> float:
+def _promise(lead: Lead, tried: bool) -> float:
     """The gain expected from choosing after some probes, over choosing now."""
-    learned = lead.deviation**2 / sqrt(lead.deviation**2 + lead.noise / LOOK_AHEAD)
-    return _upside(-abs(lead.mean), learned)
+
+    def gain(deviation: float) -> float:
+        learned = deviation**2 / sqrt(deviation**2 + lead.noise / LOOK_AHEAD)
+        return _upside(-abs(lead.mean), learned)
+
+    return gain(lead.deviation) + (0.0 if tried else UNTRIED_FAR_OFF * gain(3 * lead.deviation))
 
 
 def _upside(mean: float, deviation: float) -> float:
