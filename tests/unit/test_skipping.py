@@ -37,9 +37,9 @@ DRAFTER, DRAFT_TOKEN, PROMPT = 0.4, 0.25, 50
 class Engine:
     """A request for which the drafter was ever skipped has no draft accepted again."""
 
-    def __init__(self, seed=0, cached=True, late=False, connector=None, auto=True):
+    def __init__(self, seed=0, cached=True, late=0, connector=None, auto=True):
         self.rng, self.cached, self.late = random.Random(seed), cached, late
-        self.now, self.ids, self.laps, self.finished = 0.0, itertools.count(), [None], set()
+        self.now, self.ids, self.laps, self.finished = 0.0, itertools.count(), [None] * 9, set()
         pool = Bag(get_new_blocks=None)
         cache = Bag(block_pool=pool, coordinator=Bag(single_type_managers=[]), evict_blocks=None)
         cache.get_computed_blocks = None
@@ -94,7 +94,7 @@ class Engine:
         tokens = output.total_num_scheduled_tokens
         self.laps.append(Lap(tokens, drafter * pace) if order == "time" else None)
         result = Bag(req_ids=SignedIds(live), sampled_token_ids=[[0] * n for n in gained])
-        result.req_ids.receipt = Receipt(self.cached, self.laps[-2 if self.late else -1])
+        result.req_ids.receipt = Receipt(self.cached, self.laps[-1 - self.late])
         self.steering.ended(output, self.steering.decoding(output, result), result)
         for request, count in zip(live.values(), gained, strict=True):
             request.done += count
@@ -119,7 +119,7 @@ class Engine:
         ), speed
 
 
-@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("late", [0, 2])
 @pytest.mark.parametrize("cached", [True, False])
 @pytest.mark.parametrize("streams", [1, 8, 64])
 def test_an_unsuited_drafter_costs_under_4_percent(streams, cached, late):
@@ -128,10 +128,11 @@ def test_an_unsuited_drafter_costs_under_4_percent(streams, cached, late):
     assert engine.run(traffic, 2000) > 0.96
 
 
-def test_length_0_wins_although_it_is_the_slowest_while_the_drafter_runs():
+@pytest.mark.parametrize("late", [0, 2, 5])
+def test_length_0_wins_although_it_is_the_slowest_while_the_drafter_runs(late):
     middling = Traffic(0.5)
     assert 1 / (1 + DRAFTER) < (1 + middling.accept) / (1 + DRAFTER + DRAFT_TOKEN) < 0.92
-    engine = Engine()
+    engine = Engine(late=late)
     engine.run(middling, 800)
     assert engine.run(middling, 2000) > 0.96
 
@@ -154,6 +155,14 @@ def test_drafting_resumes_although_every_running_request_has_holes(streams, seed
     assert engine.run(suited, 400) > 0.93 * before > 1.2
 
 
+def test_while_long_answers_with_holes_run_out_it_loses_no_more_than_the_drafters_upkeep():
+    engine, long = Engine(), Traffic(0.3, streams=16, answer=3000)
+    engine.run(long, 1200)
+    speeds = [engine.run(replace(long, accept=0.9), 500) for _ in range(8)]
+    assert min(speeds) > 0.93 / (1 + DRAFTER)
+    assert speeds[-1] > 1.3
+
+
 def test_a_trial_gets_past_an_opening_that_cannot_be_drafted():
     engine = Engine()
     engine.run(UNSUITED, 1000)
@@ -174,7 +183,7 @@ def test_timing_length_0_leaves_no_holes_while_drafting_wins():
     assert engine.orders["time"] and not engine.orders["skip"]
 
 
-@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("late", [0, 2])
 @pytest.mark.parametrize("traffic", [SUITED, UNSUITED, replace(SUITED, prefill=30, streams=4)])
 def test_the_gain_ratio_compares_with_no_drafter(traffic, late):
     engine = Engine(late=late)
@@ -199,6 +208,14 @@ def test_with_a_kv_connector_a_cache_gets_no_holes_and_the_report_says_why():
     assert set(engine.orders) == {"run"}
     assert "KV connector" in engine.steering.report().unskippable
     assert engine.steering.report().current == 0
+
+
+def test_workers_on_ray_are_never_told_to_skip():
+    engine = Engine(cached=False)
+    engine.scheduler.vllm_config.parallel_config.distributed_executor_backend = "ray"
+    engine.run(replace(UNSUITED, accept=0.01), 300)
+    assert set(engine.orders) == {"run"}
+    assert "Ray" in engine.steering.report().unskippable
 
 
 def test_a_vllm_whose_cache_is_built_otherwise_keeps_its_drafter_running():

@@ -35,8 +35,9 @@ def thin(grid: Sequence[int], padding: float) -> list[int]:
 def graph_table(candidates: tuple[int, ...], largest_batch: int) -> list[tuple[int, int, int]]:
     """A table of length by batch size that makes a GPU capture graphs for every candidate.
 
-    Left alone, vLLM captures a length up to the largest batch that the table gives it. Taking turns
-    puts each near the top, wherever `max_num_seqs` turns out to be. The scheduler never follows it.
+    Where `graphs` cannot bound it, vLLM captures a length up to the largest batch that the table
+    gives it. Taking turns puts each near the top, wherever `max_num_seqs` turns out to be. The
+    scheduler never follows the table.
     """
     # The last turn covers a full batch. When that is large, short lengths are the ones it needs.
     crowded = largest_batch * (candidates[-1] + 1) > LARGEST_GRAPH_TOKENS

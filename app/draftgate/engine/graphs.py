@@ -8,6 +8,7 @@ import argparse
 import copy
 import functools
 import json
+import logging
 import os
 import sys
 from collections.abc import Callable
@@ -29,6 +30,8 @@ _SETTINGS = (
     "max_decode_cudagraph_capture_requests",
 )
 _Resolve = Callable[[Any], None]
+
+logger = logging.getLogger("vllm.draftgate")
 
 
 class Capture(NamedTuple):
@@ -72,7 +75,11 @@ def wrap(module: ModuleType) -> None:
     def resolve_bounded(config: Any) -> None:
         capture = _capture_for(config)
         if capture and capture.reach is None:
-            _bound(config, capture, resolve)
+            try:
+                _bound(config, capture, resolve)
+            except Exception:
+                logger.exception("Graphs are captured as vLLM sees fit: they could not be bounded")
+                del os.environ[VARIABLE]
         resolve(config)
 
     @functools.wraps(query_lens)
@@ -138,13 +145,14 @@ def _bound(config: Any, capture: Capture, resolve: _Resolve) -> None:
         sizes = merged("decode_cudagraph_capture_request_sizes")
     else:
         sizes = _shared_sizes(reach, len(_batches(fixed[capture.default], capture.default)))
+    prefill_sizes = merged("prefill_cudagraph_capture_token_sizes")
     if ours.cudagraph_capture_sizes is not None or ours.max_cudagraph_capture_size is not None:
         # vLLM refuses these two beside the sizes below, which now hold what they came to.
         ours.cudagraph_capture_sizes = ours.max_cudagraph_capture_size = None
         if ours.max_decode_cudagraph_capture_tokens is None:
             ours.max_decode_cudagraph_capture_tokens = merged("cudagraph_capture_sizes")[-1]
     ours.decode_cudagraph_capture_request_sizes = sizes
-    ours.prefill_cudagraph_capture_token_sizes = merged("prefill_cudagraph_capture_token_sizes")
+    ours.prefill_cudagraph_capture_token_sizes = prefill_sizes
     capture._replace(reach=list(reach.values())).publish()
 
 

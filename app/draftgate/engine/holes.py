@@ -1,6 +1,7 @@
 """Which requests and cached blocks the drafter has missed tokens of, and how they are mended."""
 
 from collections.abc import Callable, Iterable
+from itertools import dropwhile
 from typing import Any
 
 
@@ -11,6 +12,8 @@ class Holes:
         self, scheduler: Any, may_mend: Callable[[], bool], guard: Callable[..., Any]
     ) -> None:
         self.requests: set[str] = set()
+        self.cramped = False
+        """Whether the last prompt that was due for mending had no room."""
         self._scheduler, self._may_mend = scheduler, may_mend
         manager = scheduler.kv_cache_manager
         self._pool, self._groups = manager.block_pool, manager.coordinator.single_type_managers
@@ -59,8 +62,8 @@ class Holes:
         return float(redone / output.total_num_scheduled_tokens)
 
     def _mark_open_blocks(self, sizes: dict[str, int]) -> None:
-        """Those that running requests have yet to fill. The blocks before them stay whole."""
-        for request in self._scheduler.running:
+        """Those that requests have yet to fill. The blocks before them stay whole."""
+        for request in self._scheduler.requests.values():
             self.requests.add(request.request_id)
             written = request.num_computed_tokens - sizes.get(request.request_id, 0)
             for group in self._groups:
@@ -78,18 +81,21 @@ class Holes:
         Its new copy then serves the requests that follow. Those that use the old one keep it.
         """
         groups = hit[0].blocks if self._blocks else ()
-        holed = [b for group in groups for b in group if b.block_id in self._blocks]
-        if not holed:
-            self.requests.discard(request.request_id)
-            return False
-        # A second copy must leave running requests room to grow, or vLLM would preempt one.
-        room = 2 * sum(block.ref_cnt > 0 for block in holed) <= self._pool.get_num_free_blocks()
-        if not (room and (begun or (not self._redo and self._may_mend()))):
-            self.requests.add(request.request_id)
-            return False
-        self._evict(_ids(holed))
-        self._blocks -= _ids(holed)
-        return True
+        # What follows a hole is lost with it, and was computed on top of it.
+        holed = [b for group in groups for b in dropwhile(self._is_whole, group)]
+        if holed and (begun or (not self._redo and self._may_mend())):
+            # A second copy must leave running requests room to grow, or vLLM would preempt one.
+            in_use = _ids(block for block in holed if block.ref_cnt)
+            self.cramped = 2 * len(in_use) > self._pool.get_num_free_blocks()
+            if not self.cramped:
+                self._evict(_ids(holed))
+                self._blocks -= _ids(holed)
+                return True
+        (self.requests.add if holed else self.requests.discard)(request.request_id)
+        return False
+
+    def _is_whole(self, block: Any) -> bool:
+        return block.block_id not in self._blocks
 
 
 def _ids(blocks: Iterable[Any]) -> set[int]:

@@ -21,6 +21,10 @@ ADVICE = (
     "`auto` has kept this drafter at length 0, or gained next to nothing from it, nearly all the "
     "time. It still holds memory. Select the drafter `none`"
 )
+CRAMPED = (
+    "the drafter is off, and cannot be tried again until the KV cache has room for a second copy "
+    "of the prompt that requests share, or no request uses it. More KV cache would end the wait"
+)
 UNSKIPPED = (
     "the drafter runs even at length 0, because {}. So `auto` can be slower than no drafter, and "
     "the gain ratio reads high: `draftgate tune` measures the true gain"
@@ -98,7 +102,9 @@ class Lengths:
             notes += (f"the length control failed, so the length is fixed: {fault}",)
         elif busiest.unskippable:
             notes += (UNSKIPPED.format(busiest.unskippable),)
-        if busiest.stays_off and self._launch.speculation and self._launch.speculation.learned:
+        if busiest.cramped:
+            notes += (CRAMPED,)
+        elif busiest.stays_off and self._launch.speculation and self._launch.speculation.learned:
             notes += (ADVICE,)
         gain = self._gain(reports)
         state = LengthState(

@@ -7,7 +7,8 @@ sends no `Receipt`, and the scheduler then leaves the drafter running.
 import functools
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -35,13 +36,17 @@ def patch(module: ModuleType) -> None:
         if switch := getattr(runner, "draftgate_switch", None):
             switch.order = order or "run"
             switch.tokens = scheduler_output.total_num_scheduled_tokens
+            switch.verifies = bool(scheduler_output.scheduled_spec_decode_tokens)
         return execute(runner, scheduler_output, *args, **kwargs)
 
     @functools.wraps(sample)
     def sample_tokens(runner: Any, *args: Any, **kwargs: Any) -> Any:
-        output = sample(runner, *args, **kwargs)
-        if switch := getattr(runner, "draftgate_switch", None):
-            switch.sign(output)
+        if not (switch := getattr(runner, "draftgate_switch", None)):
+            return sample(runner, *args, **kwargs)
+        plain = switch.order == "skip" and not switch.verifies
+        with _without_speculator(runner) if plain else nullcontext():
+            output = sample(runner, *args, **kwargs)
+        switch.sign(output)
         return output
 
     kind.execute_model, kind.sample_tokens = execute_model, sample_tokens
@@ -54,7 +59,7 @@ class Switch:
         self, propose: Callable[..., Any], nothing: Callable[..., Any], drafter: Any, device: Any
     ) -> None:
         self.order: Order = "run"
-        self.tokens = 0
+        self.tokens, self.verifies = 0, False
         self._propose, self._nothing = propose, nothing
         self._cached, self._stopwatch = _keeps_cache(drafter), Stopwatch(device)
 
@@ -72,6 +77,18 @@ class Switch:
         if getattr(output, "req_ids", None):
             output.req_ids = SignedIds(output.req_ids)
             output.req_ids.receipt = Receipt(self._cached, self._stopwatch.latest())
+
+
+@contextmanager
+def _without_speculator(runner: Any) -> Iterator[None]:
+    """V2 then takes its path for no drafter, and prepares no inputs for one."""
+    if speculator := getattr(runner, "speculator", None):
+        runner.speculator = None
+    try:
+        yield
+    finally:
+        if speculator:
+            runner.speculator = speculator
 
 
 def _fit_switch(runner: Any) -> Switch | None:

@@ -4,12 +4,14 @@ from collections.abc import Callable, Set
 from typing import Any
 
 from draftgate.engine.holes import Holes
-from draftgate.engine.orders import ORDER, Order, Receipt
+from draftgate.engine.orders import ORDER, Lap, Order, Receipt
 from draftgate.speculation.gain import Reading
 from draftgate.speculation.rest import Rest
+from draftgate.speculation.step import Step
 
 _NO_HOOK = "this vLLM's model runner has no way to skip it that draftgate knows"
 _CONNECTOR = "a KV connector would pass the holes in its cache on to other engines"
+_RAY = "workers that Ray starts may miss draftgate's settings, and all must agree"
 _SIMILAR = 0.25
 """A lap from an earlier step stands for this one if their tokens differ by this share at most."""
 
@@ -20,14 +22,21 @@ class Skipping:
         """Why the drafter runs at length 0, once that is known."""
         self.order: Order = "run"
         self._scheduler, self._guard = scheduler, guard
-        self._able = self._tries = False
+        self._able = self._tries = self._mends = False
+        self._lap: Lap | None = None
         self._rest = Rest()
         self._holes: Holes | None = None
 
     @property
     def resting(self) -> bool:
-        """Whether probes are for trials to make."""
-        return self._rest.phase != "awake"
+        """Whether the controller's probes would not be run."""
+        return self._rest.phase != "awake" or self._rest.paused
+
+    @property
+    def cramped(self) -> bool:
+        """Whether a trial is due, and waits for room to mend a cached prompt."""
+        waiting = self._rest.phase == "asleep" and self._may_mend()
+        return waiting and self._holes is not None and self._holes.cramped
 
     @property
     def holed(self) -> Set[str]:
@@ -43,9 +52,11 @@ class Skipping:
             self.order = "run" if length else "skip"
             return length
         witnesses = self._witnesses()
-        self._rest.advance(standing, length != standing, witnesses.keys())
+        self._rest.advance(standing, self._mends or length != standing, witnesses.keys())
         if challenger and self._rest.phase == "trial" and any(witnesses.values()):
             length = challenger()
+        elif challenger and self._rest.paused:
+            length = 0
         if not length:
             self.order = "skip" if self._rest.phase == "asleep" else "time"
         return length
@@ -53,7 +64,9 @@ class Skipping:
     def scheduled(self, output: Any) -> float:
         """Attaches the order. Returns the share of the step that mends a cached prompt."""
         setattr(output, ORDER, self.order)
-        return self._holes.scheduled(output, self.order == "skip") if self._holes else 0.0
+        mending = self._holes.scheduled(output, self.order == "skip") if self._holes else 0.0
+        self._mends = mending > 0
+        return mending
 
     def upkeep(self, output: Any, result: Any) -> float | None:
         """Reads a step's receipt, for `Step.upkeep`."""
@@ -64,23 +77,27 @@ class Skipping:
             # Until then, length 0 must not be timed with a drafter that may yet be skipped.
             return 0.0 if self.obstacle else None
         order, tokens = getattr(output, ORDER), output.total_num_scheduled_tokens
-        lap = receipt.lap if receipt and order == "time" else None
-        if lap and abs(lap.tokens - tokens) <= _SIMILAR * tokens:
+        # On a GPU a lap comes some steps late, so the last one stands in until the next.
+        lap = self._lap = (receipt and receipt.lap) or self._lap
+        if order == "time" and lap and abs(lap.tokens - tokens) <= _SIMILAR * tokens:
             return lap.seconds
         return 0.0 if order == "skip" else None
 
-    def ended(self, reading: Reading, mending: float) -> None:
-        self._rest.observe(reading, mending * reading.busy)
+    def ended(self, step: Step, reading: Reading) -> None:
+        self._rest.observe(reading, step.mending, bool(self.holed))
 
     def stop(self, reason: str) -> None:
         self._able, self.order, self.obstacle = False, "run", self.obstacle or reason
         self._rest = Rest()
 
     def _begin(self, receipt: Receipt | None) -> str | None:
+        config = self._scheduler.vllm_config
+        if getattr(config.parallel_config, "distributed_executor_backend", None) == "ray":
+            return _RAY
         if receipt is None:
             return _NO_HOOK
         if receipt.cached:
-            if self._scheduler.vllm_config.kv_transfer_config:
+            if config.kv_transfer_config:
                 return _CONNECTOR
             try:
                 self._holes = Holes(self._scheduler, self._may_mend, self._guard)
@@ -90,13 +107,15 @@ class Skipping:
         return None
 
     def _may_mend(self) -> bool:
-        wanted = self._tries or not self.resting
+        wanted = self._tries or self._rest.phase == "awake"
         return self._able and wanted and self._rest.solvent
 
     def _witnesses(self) -> dict[str, bool]:
         """The running requests with whole caches, and whether each is past its prompt."""
         rest, holed = self._rest, self.holed
-        if not (self._tries and (rest.phase == "trial" or (self.resting and rest.solvent))):
+        if not (
+            self._tries and (rest.phase == "trial" or (rest.phase == "asleep" and rest.solvent))
+        ):
             return {}
         return {
             request.request_id: request.num_computed_tokens >= request.num_prompt_tokens

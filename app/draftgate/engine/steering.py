@@ -134,6 +134,7 @@ class Steering:
             decode_tokens=self._tokens,
             allowed_draft_tokens=self._allowed,
             unskippable=self._skipping.obstacle if 0 in self._plan.candidates else None,
+            cramped=self._skipping.cramped,
         )
 
     def admit(self, request: Any) -> None:
@@ -182,10 +183,10 @@ class Steering:
         self._count(step, decoding[0])
         self._counting = True
         if self._steerable:
-            step.upkeep = self._skipping.upkeep(output, result)
+            step.upkeep, step.mending = self._skipping.upkeep(output, result), flight.mending
             if step.length and (holed := self._skipping.holed):
                 step.witnesses = count_witnesses(output, decoding, step, holed)
-            self._skipping.ended(self._learn(step, flight), flight.mending)
+            self._skipping.ended(step, self._learn(step, flight))
 
     def _seconds_of(self, flight: _Flight) -> float:
         """Steps overlap under async scheduling, so a step costs the gap between two ends."""

@@ -37,3 +37,5 @@ class Report(Message):
     allowed_draft_tokens: int
     unskippable: str | None = None
     """Why the drafter runs at length 0."""
+    cramped: bool = False
+    """Whether the drafter's next trial waits for room in the KV cache."""

@@ -1,4 +1,4 @@
-"""Times work on a worker's device, and never waits for it."""
+"""Times work on a worker's device, without making a step wait for it."""
 
 import time
 from collections import deque
@@ -15,6 +15,9 @@ class _Instant:
     def __init__(self) -> None:
         self._at = time.perf_counter()
 
+    def synchronize(self) -> None:
+        pass
+
     def query(self) -> bool:
         return True
 
@@ -26,6 +29,10 @@ class Stopwatch:
     def __init__(self, device: Any) -> None:
         self._device = device
         self._laps: deque[tuple[int, Any, Any]] = deque(maxlen=8)
+        # A device that cannot time must fail here, where that is no fault of the engine.
+        start, end = self._mark(), self._mark()
+        end.synchronize()
+        start.elapsed_time(end)
 
     @contextmanager
     def lap(self, tokens: int) -> Iterator[None]:
@@ -46,6 +53,6 @@ class Stopwatch:
             return _Instant()
         import torch
 
-        event = torch.Event(self._device, enable_timing=True)
+        event = torch.Event(enable_timing=True)
         event.record()
         return event

@@ -31,6 +31,8 @@ class Reading(NamedTuple):
     """The seconds that the drafter saved. Below 0, it lost them."""
     shortfall: float = 0.0
     """What drafting lost for a request with a whole cache, in steps with no drafter."""
+    regret: float = 0.0
+    """What it lost for the whole batch, against length 0 with the drafter on, in the same steps."""
 
 
 class GainMeter:
@@ -66,23 +68,27 @@ class GainMeter:
         """Counts a step. One with no decoding has no curve."""
         if not 0 < step.seconds < inf:
             return Reading()
-        decoding = saved = shortfall = plain = 0.0
+        decoding = saved = shortfall = regret = plain = 0.0
         if curve:
             cost, plain = exp(curve.value(step.draft_tokens / step.requests)), exp(curve.plain)
+            tokens = step.tokens / step.requests
             expected = cost if step.length else cost + (step.upkeep or 0.0)
             decoding = min(step.seconds, expected * (1 if step.prefill else STALL))
             if step.length:
-                saved = decoding * (step.tokens / step.requests * plain / cost - 1)
+                saved = decoding * (tokens * plain / cost - 1)
+                regret = cost / plain - tokens / (1 - self._share)
                 if (judged := step.witnesses or step).requests:
                     shortfall = cost / plain - judged.tokens / judged.requests
-            plain *= step.tokens / step.requests
+            plain *= tokens
         prefill = step.seconds - decoding if step.prefill else 0.0
-        saved -= self._upkeep_of(step, prefill, decoding)
+        mending = min(prefill, step.mending * step.seconds)
+        prefill -= mending
+        saved -= mending + self._upkeep_of(step, prefill, decoding)
         self._weigh_prompts(prefill * (1 if step.upkeep == 0 else 1 - self._share), plain)
         if self.knows(band_of(step.requests) if curve else self.band):
             self.seconds += step.seconds
             self.plain_seconds += step.seconds + saved
-        return Reading(decoding + prefill, saved, shortfall)
+        return Reading(decoding + prefill + mending, saved, shortfall, regret)
 
     def _upkeep_of(self, step: Step, prefill: float, decoding: float) -> float:
         """The drafter's time apart from drafting. It reads a prompt as it does a step at 0."""

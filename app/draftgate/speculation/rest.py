@@ -12,8 +12,9 @@ from draftgate.speculation.gain import Reading
 SETTLE = 5.0
 """The busy seconds for which length 0 must stand before the drafter is skipped."""
 TRIAL_BUDGET = 0.02
-MENDING_BUDGET = 0.05
-"""The share of the time that may go to trials, and to mending cached prompts after waking."""
+WAKING_BUDGET = 0.05
+"""The share of the time that may go to trials; and after waking, to mending cached prompts and to
+finding out whether enough requests are whole."""
 STAKES = (2, 4, 2, 8)
 """What each trial in turn may lose before it ends, in steps. The high ones get past an answer's
 opening, which can be harder to draft than the rest."""
@@ -24,7 +25,8 @@ Phase = Literal["awake", "asleep", "trial"]
 class Rest:
     def __init__(self) -> None:
         self.phase: Phase = "awake"
-        self._at_zero = self._debt = self._deficit = 0.0
+        self._at_zero = self._debt = 0.0  # seconds
+        self._deficit = self._regret = self._pause = 0.0  # steps
         self._trials = 0
         self._first: Set[str] = frozenset()
 
@@ -33,31 +35,48 @@ class Rest:
         """Whether the budget has made up for the last trial or mending."""
         return self._debt <= 0
 
-    def advance(self, standing: int, probing: bool, witnesses: Set[str]) -> None:
-        """Sets the phase of the next step. `standing` is the length in force, probes aside."""
+    @property
+    def paused(self) -> bool:
+        """Whether drafting has won, but would lose while so many requests have holes."""
+        return self._pause > 0
+
+    def advance(self, standing: int, engaged: bool, witnesses: Set[str]) -> None:
+        """Sets the phase of the next step. `standing` is the length in force, probes aside.
+
+        It does not fall asleep while `engaged`: in a probe, or in mending a prompt.
+        """
         if standing:
             self.phase, self._at_zero = "awake", 0.0
         elif self.phase == "awake":
-            if self._at_zero >= SETTLE and not probing:
+            if self._at_zero >= SETTLE and not engaged:
                 self.phase = "asleep"
-        elif not self._goes_on(witnesses):
+        elif not (self.phase == "trial" and (engaged or self._pays(witnesses))):
             self.phase = "asleep"
             if self.solvent and witnesses:
                 self.phase, self._first, self._deficit = "trial", witnesses, 0.0
                 self._trials += 1
 
-    def observe(self, reading: Reading, mending: float) -> None:
-        """`mending` is the step's seconds that went to computing cached tokens again."""
+    def observe(self, reading: Reading, mending: float, holes: bool) -> None:
+        """`mending` is the step's share that mended a prompt, and `holes` whether any are left."""
         self._at_zero += reading.busy
-        self._debt += mending
         if self.phase == "trial":
             self._debt -= reading.saved
             self._deficit = max(0.0, self._deficit + reading.shortfall)
-        budget = MENDING_BUDGET if self.phase == "awake" else TRIAL_BUDGET
+        else:
+            self._debt += mending * reading.busy
+        budget = WAKING_BUDGET if self.phase == "awake" else TRIAL_BUDGET
         self._debt = max(0.0, self._debt - budget * reading.busy)
+        self._pace_waking(reading.regret if holes and self.phase == "awake" else None)
 
-    def _goes_on(self, witnesses: Set[str]) -> bool:
+    def _pace_waking(self, regret: float | None) -> None:
+        if regret is None:
+            self._regret = self._pause = 0.0
+            return
+        self._regret, self._pause = max(0.0, self._regret + regret), self._pause - 1
+        if self._regret > STAKES[0]:
+            self._regret, self._pause = 0.0, self._regret / WAKING_BUDGET
+
+    def _pays(self, witnesses: Set[str]) -> bool:
         """A trial lasts while it pays, until the requests that began it have ended."""
-        if self.phase != "trial" or self._first.isdisjoint(witnesses):
-            return False
-        return self._deficit <= STAKES[(self._trials - 1) % len(STAKES)]
+        stake = STAKES[(self._trials - 1) % len(STAKES)]
+        return self._deficit <= stake and not self._first.isdisjoint(witnesses)
