@@ -29,6 +29,8 @@ BASELINE_DOUBT = 0.03
 BASELINE_BUDGET = 0.006
 """The share of throughput that this may cost. It is apart from the probes', so that it cannot
 crowd out a faster length."""
+BASELINE_SAVINGS = 0.5
+"""Its most unspent budget, in steps. A better timing is never urgent, so they come singly."""
 
 WATCH_BUDGET = 0.003
 EAGER_WATCH_BUDGET = 0.025
@@ -48,12 +50,13 @@ class Prober:
 
     def __init__(self, lag: int) -> None:
         self._lag = lag
-        self._credit = self._baseline_credit = SAVINGS
+        self._credit, self._baseline_credit = SAVINGS, BASELINE_SAVINGS
         self._tried: set[tuple[int, int]] = set()
 
     def earn(self, steps: int) -> None:
         self._credit = min(SAVINGS, self._credit + BUDGET * steps)
-        self._baseline_credit = min(SAVINGS, self._baseline_credit + BASELINE_BUDGET * steps)
+        baseline_credit = self._baseline_credit + BASELINE_BUDGET * steps
+        self._baseline_credit = min(BASELINE_SAVINGS, baseline_credit)
 
     def first_baseline(self, leads: Leads, band: int) -> Probe | None:
         """Length 0, once in each band, since the gain ratio cannot do without it."""
@@ -64,7 +67,7 @@ class Prober:
 
     def better_baseline(self, leads: Leads, doubt: float, ahead: bool) -> Probe | None:
         """Length 0 again. To go ahead of exploring it needs all its savings: they take turns."""
-        due = doubt > BASELINE_DOUBT and self._baseline_credit >= (SAVINGS if ahead else 0)
+        due = doubt > BASELINE_DOUBT and self._baseline_credit >= (BASELINE_SAVINGS if ahead else 0)
         return self._baseline(leads) if due else None
 
     def explore(self, leads: Leads, band: int, calm: int) -> Probe | None:
