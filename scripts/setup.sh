@@ -15,7 +15,7 @@ install() { .venv/bin/uv pip install --quiet --python .venv/bin/python "$@"; }
 
 echo "Installing torch and vLLM's CPU build. The first time takes a few minutes."
 # pip takes a CPU build of torch where it is set up to find one, and otherwise the usual build.
-if ! .venv/bin/pip install --no-deps --no-compile "$(pin uv)" "$(pin torch)" >.venv/pip.log 2>&1; then
+if ! .venv/bin/pip install --no-deps "$(pin uv)" "$(pin torch)" >.venv/pip.log 2>&1; then
     cat .venv/pip.log >&2
     exit 1
 fi
