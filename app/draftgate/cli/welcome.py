@@ -30,10 +30,10 @@ def welcome(url: str, model: str, settings: Server, *, needs_key: bool) -> str:
     curl = "curl -s" + (f" --unix-socket {shlex.quote(settings.uds)}" if settings.uds else "")
     key = ' -H "Authorization: Bearer $DRAFTGATE_API_KEY"' * needs_key
     chat, metrics = shlex.quote(f"{url}/v1/chat/completions"), shlex.quote(f"{url}/metrics")
-    headline = "^draftgate_(acceptance_rate|mean_accepted_length|output_tokens_per_second)"
+    figures = "proposal_gain_ratio|acceptance_rate|mean_accepted_length|output_tokens_per_second"
     return (
         f"\nReady. The status page is at {url}/. Try it:\n\n"
-        f"{curl} {chat}{key} -d {shlex.quote(json.dumps(body))}\n\n"
-        "Then see what the drafter did:\n\n"
-        f"{curl} {metrics} | grep -E '{headline}'\n"
+        f"{curl} {chat}{key} -w '\\n' -d {shlex.quote(json.dumps(body))}\n\n"
+        "Then see what the drafter did. With a gain ratio above 1, you are faster:\n\n"
+        f"{curl} {metrics} | grep -E '^draftgate_({figures})'\n"
     )
