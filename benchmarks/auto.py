@@ -20,7 +20,19 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.common import CHAT, CODE_EDIT, MODEL, ONE_THREAD, Load, cpu_clock, paired_ratio
+from benchmarks.common import (
+    ANSWER,
+    MODEL,
+    ONE_THREAD,
+    chats,
+    cpu_clock,
+    paired_ratio,
+    streams_to,
+    timed,
+)
+from benchmarks.prompts import CHAT, CODE_EDIT
+from draftgate.workloads.load import Streams
+from draftgate.workloads.traffic import Request
 from tests.harness import Gateway, serve
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -41,6 +53,11 @@ class Cell(NamedTuple):
     def prompts(self, turn: int, bursts: bool) -> list[str]:
         count = max(self.requests, 2 * self.streams) if bursts else self.requests
         return [self.pool[(turn * count + index) % len(self.pool)] for index in range(count)]
+
+    def staggered(self, prompts: list[str]) -> list[Request]:
+        """One for each stream, with lengths that make the answers end evenly spread."""
+        requests = enumerate(chats(prompts[: self.streams]), start=1)
+        return [request.limited(ANSWER * place // self.streams) for place, request in requests]
 
 
 CELLS = {
@@ -74,11 +91,11 @@ async def against_fixed(cells: dict[str, Cell], turns: range, bursts: bool) -> A
         for turn, (name, cell) in itertools.product(turns, cells.items()):
             arms = [arm for group in order[:: -1 if turn % 2 else 1] for arm in group]
             prompts = cell.prompts(turn, bursts)
-            async with load_on(gateway, cell) as load:
+            async with streams_to(gateway.url, cell.streams) as load:
                 if cell.streams > 1 and not bursts:
                     await select(gateway, arms[0])
-                    await load.fill(prompts)
-                    await load.run(prompts, drain=False)  # A mixed batch needs one turnover.
+                    # A mixed batch needs one turnover.
+                    await load.feed([*cell.staggered(prompts), *chats(prompts)])
                 for arm in arms:
                     await select(gateway, arm)
                     run = await measure(gateway, load, prompts, bursts)
@@ -87,9 +104,9 @@ async def against_fixed(cells: dict[str, Cell], turns: range, bursts: bool) -> A
 
 async def against_none(cells: dict[str, Cell], turns: range, bursts: bool) -> AsyncIterator[dict]:
     async def visit(gateway: Gateway, cell: Cell, prompts: list[str]) -> dict:
-        async with load_on(gateway, cell) as load:
+        async with streams_to(gateway.url, cell.streams) as load:
             if cell.streams > 1 and not bursts:
-                await load.fill(prompts)
+                await load.feed(cell.staggered(prompts))
             return await measure(gateway, load, prompts, bursts)
 
     drafter = {"method": "draft_model", "model": MODEL}
@@ -107,18 +124,14 @@ async def against_none(cells: dict[str, Cell], turns: range, bursts: bool) -> As
                     yield {"round": turn, "cell": name, "arm": arm, **run}
 
 
-def load_on(gateway: Gateway, cell: Cell) -> Load:
-    return Load(gateway.url, cell.streams, cpu_clock(gateway.process.pid))
-
-
 async def select(gateway: Gateway, arm: int | str) -> None:
     """Also starts a new window for the gain ratio."""
     change = {"num_speculative_tokens": arm if isinstance(arm, int) else "auto"}
     (await asyncio.to_thread(gateway.change, "bench", **change)).raise_for_status()
 
 
-async def measure(gateway: Gateway, load: Load, prompts: list[str], bursts: bool) -> dict:
-    run = await load.run(prompts, drain=bursts)
+async def measure(gateway: Gateway, load: Streams, prompts: list[str], bursts: bool) -> dict:
+    run = await timed(load, chats(prompts), cpu_clock(gateway.process.pid), drain=bursts)
     metrics = await asyncio.to_thread(gateway.metrics)
     return {**asdict(run), "gain": metrics.get("draftgate_proposal_gain_ratio")}
 

@@ -1,20 +1,15 @@
-"""What the benchmarks share: a closed-loop load generator, and interleaving."""
+"""What the benchmarks share: their model, their clock, and interleaving."""
 
-import asyncio
-import json
+import contextlib
 import statistics
-import time
-import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
 
-import aiohttp
 import psutil
 
-from benchmarks.workloads import CHAT, CODE_EDIT
-
-__all__ = ["CHAT", "CODE_EDIT", "MODEL", "Load", "Run", "drive", "interleave", "paired_ratio"]
+from draftgate.workloads.client import connect
+from draftgate.workloads.load import Streams
+from draftgate.workloads.traffic import Request, take
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWER = 64
@@ -42,82 +37,26 @@ class Run:
         return self.tokens / self.seconds
 
 
-class Load:
-    """Streams greedy chat answers, `streams` at a time, and counts tokens as they arrive."""
-
-    def __init__(self, url: str, streams: int, clock: Clock = time.perf_counter) -> None:
-        timeout = aiohttp.ClientTimeout(total=900)
-        self._session = aiohttp.ClientSession(url, timeout=timeout, raise_for_status=True)
-        self._streams, self._clock, self._tokens = streams, clock, 0
-        self._asking: set[asyncio.Task[None]] = set()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        for task in self._asking:
-            task.cancel()
-        await asyncio.gather(*self._asking, return_exceptions=True)
-        await self._session.close()
-
-    async def fill(self, prompts: Sequence[str]) -> None:
-        """Starts every stream, with lengths that make the answers end evenly spread."""
-        for index in range(self._streams):
-            self._start(prompts[index % len(prompts)], ANSWER * (index + 1) // self._streams)
-        await self._wait(self._streams - 1)
-
-    async def run(self, prompts: Iterable[str], drain: bool, max_tokens: int = ANSWER) -> Run:
-        """Gives each prompt to a free stream. Ends when one is free again, or all with `drain`."""
-        tokens, began = self._tokens, self._clock()
-        for prompt in prompts:
-            self._start(prompt, max_tokens)
-            await self._wait(self._streams - 1)
-        if drain:
-            await self._wait(0)
-        return Run(self._tokens - tokens, self._clock() - began)
-
-    def _start(self, prompt: str, max_tokens: int) -> None:
-        self._asking.add(asyncio.create_task(self._ask(prompt, max_tokens)))
-
-    async def _wait(self, busy: int) -> None:
-        while len(self._asking) > busy:
-            done, self._asking = await asyncio.wait(self._asking, return_when="FIRST_COMPLETED")
-            for task in done:
-                task.result()
-
-    async def _ask(self, prompt: str, max_tokens: int) -> None:
-        body = {
-            "messages": [{"role": "user", "content": prompt}],
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "stream": True,
-            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
-            # No run may profit from a prefix that an earlier one cached.
-            "cache_salt": uuid.uuid4().hex,
-        }
-        counted = 0
-        async with self._session.post("/v1/chat/completions", json=body) as response:
-            async for line in response.content:
-                if line.startswith(b"data: {"):
-                    tokens = json.loads(line.removeprefix(b"data: "))["usage"]["completion_tokens"]
-                    self._tokens += tokens - counted
-                    counted = tokens
+def chats(prompts: Sequence[str], max_tokens: int = ANSWER) -> list[Request]:
+    """Greedy requests, none of which profits from a prefix that another has cached."""
+    settings = {"temperature": 0, "max_tokens": max_tokens}
+    bodies = ({"messages": [{"role": "user", "content": text}], **settings} for text in prompts)
+    return [take([Request("a benchmark", body, max_tokens)], 0, 1)[0] for body in bodies]
 
 
-def drive(
-    url: str,
-    prompts: Iterable[str],
-    streams: int,
-    max_tokens: int = ANSWER,
-    clock: Clock = time.perf_counter,
-) -> Run:
-    """Answers all the prompts, from an idle server to an idle server."""
+@contextlib.asynccontextmanager
+async def streams_to(url: str, count: int) -> AsyncIterator[Streams]:
+    async with connect(url, "unused", "") as client, Streams(client, count, live=True) as streams:
+        yield streams
 
-    async def burst() -> Run:
-        async with Load(url, streams, clock) as load:
-            return await load.run(prompts, drain=True, max_tokens=max_tokens)
 
-    return asyncio.run(burst())
+async def timed(streams: Streams, requests: list[Request], clock: Clock, *, drain: bool) -> Run:
+    """Ends when a stream is free again, or all of them with `drain`."""
+    tokens, began = streams.tokens, clock()
+    await streams.feed(requests)
+    if drain:
+        await streams.drain()
+    return Run(streams.tokens - tokens, clock() - began)
 
 
 def interleave(arms: Mapping[str, Callable[[int], float]], rounds: int) -> dict[str, list[float]]:

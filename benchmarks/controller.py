@@ -12,9 +12,9 @@ import time
 from collections import Counter
 from types import SimpleNamespace
 
-from draftgate.engine.orders import Receipt, SignedIds
 from draftgate.engine.steering import Steering
-from draftgate.engine.steering_messages import Plan
+from draftgate.messages.orders import Receipt, SignedIds
+from draftgate.messages.steering import Directive
 from draftgate.speculation.controller import Controller
 from draftgate.speculation.step import Step
 
@@ -54,7 +54,9 @@ def time_hooks(requests: int, steps: int) -> list[float]:
         vllm_config=config, num_spec_tokens=15, dynamic_sd_lookup=[], requests=dict.fromkeys(ids)
     )
     rng, length, now, times = random.Random(0), 3, 0.0, []
-    steering = Steering(scheduler, Plan(candidates=CANDIDATES, start=3, auto=True), lambda: now)
+    steering = Steering(
+        scheduler, Directive(candidates=CANDIDATES, start=3, auto=True), lambda: now
+    )
     for _ in range(steps):
         sizes, seconds = draw(rng, length, requests)
         now += seconds

@@ -11,7 +11,7 @@ import aiohttp
 import psutil
 import uvloop
 
-from benchmarks.common import CODE_EDIT
+from benchmarks.prompts import CODE_EDIT
 from tests.faults import support
 
 ROUNDS = 5

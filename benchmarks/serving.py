@@ -1,6 +1,7 @@
 """draftgate against stock `vllm serve`, and its drafter against none, in tokens per CPU-second."""
 
 import argparse
+import asyncio
 import contextlib
 import functools
 import statistics
@@ -10,20 +11,22 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import (
-    CHAT,
-    CODE_EDIT,
     MODEL,
     ONE_THREAD,
     Clock,
+    chats,
     cpu_clock,
-    drive,
     interleave,
     paired_ratio,
+    streams_to,
+    timed,
 )
+from benchmarks.prompts import CHAT, CODE_EDIT
 from benchmarks.stock import vllm_serve
 from draftgate.config.validate import validate
 from draftgate.engine import cpu
 from draftgate.supervisor.child import GatewayProcess
+from draftgate.workloads.traffic import Request
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 8}
 NGRAM |= {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
@@ -57,10 +60,16 @@ def start(arm: str, stack: contextlib.ExitStack, log: Path) -> str:
     return stack.enter_context(vllm_serve(MODEL, options, env, log))
 
 
+async def burst(url: str, clock: Clock, requests: list[Request]) -> float:
+    """The speed of requests that are sent together to an idle server."""
+    async with streams_to(url, len(requests)) as streams:
+        return (await timed(streams, requests, clock, drain=True)).speed
+
+
 def speed(url: str, clock: Clock, prompts: list[str], streams: int, turn: int) -> float:
     """In a round every arm gets the same prompts."""
     chosen = [prompts[(turn + offset) % len(prompts)] for offset in range(streams)]
-    return drive(url, chosen, streams, clock=clock).speed
+    return asyncio.run(burst(url, clock, chats(chosen)))
 
 
 def main() -> None:
@@ -71,8 +80,8 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as logs, contextlib.ExitStack() as stack:
         servers = {arm: start_timed(arm, stack, Path(logs, arm)) for arm in (OURS, *args.against)}
-        for url, _ in servers.values():
-            drive(url, CODE_EDIT[:2], 2, max_tokens=24)
+        for server in servers.values():
+            asyncio.run(burst(*server, chats(CODE_EDIT[:2], max_tokens=24)))
         print(
             "| Workload, streams | tokens per CPU-second |", *(f"÷ {arm} |" for arm in args.against)
         )

@@ -1,4 +1,4 @@
-"""Prints, as JSON, the vLLM config that `Lengths.prepare` leads to for each case. Loads no weights.
+"""Prints, as JSON, the vLLM config that `LengthControl` leads to for each case. Loads no weights.
 
 python -m tests.real.auto_probe CASES_JSON
 """
@@ -20,9 +20,9 @@ from vllm.usage.usage_lib import UsageContext  # noqa: E402
 from vllm.v1.core.sched.scheduler import Scheduler  # noqa: E402
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup  # noqa: E402
 
-from draftgate.config.launch import Launch, Speculation  # noqa: E402
-from draftgate.engine.lengths import Lengths  # noqa: E402
+from draftgate.engine.lengths import LengthControl  # noqa: E402
 from draftgate.engine.options import parse_options  # noqa: E402
+from draftgate.messages.launch import Launch, Speculation  # noqa: E402
 
 
 def probe(
@@ -42,7 +42,7 @@ def probe(
     )
     args = parse_options(model, options)
     args.speculative_config = speculation and dict(speculation["vllm_config"])
-    lengths = Lengths(launch)
+    lengths = LengthControl(launch)
     if older_scheduler:
         for name, member in list(vars(Scheduler).items()):
             if "dynamic_sd_lookup" in getattr(getattr(member, "__code__", None), "co_names", ()):

@@ -9,8 +9,8 @@ import os
 from pathlib import Path
 
 from draftgate.engine import runner, skipping, stopwatch
-from draftgate.engine.orders import ORDER, Lap
 from draftgate.engine.steering import SteeredScheduler
+from draftgate.messages.orders import ORDER, Lap
 from draftgate.speculation import rest
 
 FOLDER = Path(os.environ["CYCLE_FOLDER"])

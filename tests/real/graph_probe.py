@@ -2,7 +2,7 @@
 
 python -m tests.real.graph_probe < CASES_JSON
 
-A case is an entry of a config's `models`. It goes through `plan_drafter` and `Lengths.prepare`
+A case is an entry of a config's `models`. It goes through `plan_drafter` and `LengthControl`
 to vLLM's config, graph planner and dispatcher. Only the device is made up, and nothing is captured.
 """
 
@@ -32,11 +32,11 @@ from vllm.v1.attention.backend import AttentionCGSupport  # noqa: E402
 from vllm.v1.worker.gpu import cudagraph_utils  # noqa: E402
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager  # noqa: E402
 
-from draftgate.config.launch import Launch  # noqa: E402
 from draftgate.config.schema import Model  # noqa: E402
 from draftgate.drafters.plan import plan_drafter  # noqa: E402
-from draftgate.engine.lengths import Lengths  # noqa: E402
+from draftgate.engine.lengths import LengthControl  # noqa: E402
 from draftgate.engine.options import parse_options  # noqa: E402
+from draftgate.messages.launch import Launch  # noqa: E402
 
 # Memory in GiB and compute capability, by which vLLM picks its defaults.
 GPUS = {"H100": (80, 90), "L40S": (48, 89), "B200": (180, 100)}
@@ -95,7 +95,9 @@ def configure(entry):
     speculation = plan.speculation
     args = parse_options(model.model, plan.engine)
     args.speculative_config = speculation and dict(speculation.vllm_config)
-    lengths = Lengths(Launch.model_construct(speculation=speculation, per_request_length=False))
+    lengths = LengthControl(
+        Launch.model_construct(speculation=speculation, per_request_length=False)
+    )
     lengths.prepare(args)
     engine_args = AsyncEngineArgs.from_cli_args(args)
     return engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER), speculation

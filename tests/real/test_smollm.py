@@ -5,7 +5,8 @@ import subprocess
 
 import pytest
 
-from benchmarks.common import CHAT, CODE_EDIT, MODEL
+from benchmarks.common import MODEL
+from benchmarks.prompts import CHAT, CODE_EDIT
 from tests.harness import serve, wait_for
 
 pytestmark = pytest.mark.vllm

@@ -9,9 +9,9 @@ from types import SimpleNamespace as Bag
 
 import pytest
 
-from draftgate.engine.orders import ORDER, Lap, Receipt, SignedIds
 from draftgate.engine.steering import Steering
-from draftgate.engine.steering_messages import Plan
+from draftgate.messages.orders import ORDER, Lap, Receipt, SignedIds
+from draftgate.messages.steering import Directive
 from draftgate.speculation import rest
 
 CANDIDATES = (0, 1, 2, 4)
@@ -49,7 +49,7 @@ class Engine:
         config.parallel_config = Bag(pipeline_parallel_size=1)
         self.scheduler = Bag(vllm_config=config, num_spec_tokens=4, dynamic_sd_lookup=[])
         vars(self.scheduler).update(requests={}, running=[], kv_cache_manager=cache)
-        plan = Plan(candidates=CANDIDATES, start=2, auto=auto)
+        plan = Directive(candidates=CANDIDATES, start=2, auto=auto)
         self.steering = Steering(self.scheduler, plan, lambda: self.now)
 
     def run(self, traffic, steps):

@@ -8,9 +8,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from draftgate.errors import DraftgateError
-from draftgate.tuning.client import Refused, connect
-from draftgate.tuning.load import send
-from draftgate.tuning.traffic import Request
+from draftgate.workloads.client import Refused, connect
+from draftgate.workloads.load import send
+from draftgate.workloads.traffic import Request
 
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
 REQUESTS = [Request("line 7", {"prompt": "a"}, 99)] * 3

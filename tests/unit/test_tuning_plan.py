@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from draftgate.config.schema import Config
 from draftgate.tuning import machine
 from draftgate.tuning.arms import for_sweep, holds_secret, plan_arm, with_winner
-from draftgate.tuning.load import batch, size_for
 from draftgate.tuning.progress import seconds_left
-from draftgate.tuning.prompt_records import Prompt
 from draftgate.tuning.ranking import recommend
 from draftgate.tuning.results import Recommendation
 from draftgate.tuning.sweep import shuffled
-from draftgate.tuning.traffic import Defaults, Request, Screening, take
+from draftgate.workloads.load import batch, size_for
+from draftgate.workloads.prompt_records import Prompt
+from draftgate.workloads.traffic import Defaults, Request, Screening, take
 from tests.tiny import checkpoint
 from tests.unit.checkpoints import TARGET, write
 from tests.unit.tuning_runs import arm, run_of

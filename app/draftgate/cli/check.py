@@ -5,10 +5,9 @@ from dataclasses import asdict
 from typing import Any
 
 from draftgate.cli import arguments
-from draftgate.config.schema import Config
-from draftgate.drafters.check import Survey, survey
 from draftgate.drafters.findings import errors_in
-from draftgate.drafters.plan import Plan, name_drafters
+from draftgate.drafters.plan import Plan
+from draftgate.drafters.resolved import ResolvedConfig, resolve_config
 
 
 def run(argv: list[str]) -> int:
@@ -18,9 +17,8 @@ def run(argv: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
     args, loaded = arguments.parse(parser, argv)
-    config = name_drafters(loaded.config)
-    result = survey(config)
-    print(json.dumps(_as_data(config, result), indent=2) if args.json else _as_text(config, result))
+    result = resolve_config(loaded.config)
+    print(json.dumps(_as_data(result), indent=2) if args.json else _as_text(result))
     return 1 if errors_in(result.findings) else 0
 
 
@@ -28,14 +26,14 @@ def _verdict(plan: Plan) -> str:
     return "fails" if plan.errors else "fits" if plan.checked else "unchecked"
 
 
-def _as_data(config: Config, result: Survey) -> dict[str, Any]:
+def _as_data(result: ResolvedConfig) -> dict[str, Any]:
     models = {
         name: {
-            "model": model.model,
-            "drafter": model.drafter,
-            "drafters": {key: _drafter_data(plan) for key, plan in result.plans[name].items()},
+            "model": each.model.model,
+            "drafter": each.model.drafter,
+            "drafters": {key: _drafter_data(plan) for key, plan in each.declared_plans.items()},
         }
-        for name, model in config.models.items()
+        for name, each in result.models.items()
     }
     findings = [asdict(finding) for finding in result.findings]
     return {"ok": not errors_in(result.findings), "models": models, "findings": findings}
@@ -53,11 +51,11 @@ def _drafter_data(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _as_text(config: Config, result: Survey) -> str:
+def _as_text(result: ResolvedConfig) -> str:
     lines = []
-    for name, model in config.models.items():
+    for name, model in result.config.models.items():
         lines.append(name if name == model.model else f"{name} ({model.model})")
-        for key, plan in result.plans[name].items():
+        for key, plan in result.models[name].declared_plans.items():
             selected = " (selected)" if key == model.drafter and len(model.drafters) > 1 else ""
             lines.append(f"  {key}{selected}: {_verdict(plan)}{_summary(plan)}")
         if not model.drafters:

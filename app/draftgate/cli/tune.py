@@ -12,29 +12,28 @@ from draftgate.config.dump import to_yaml
 from draftgate.config.fields import MAX_LENGTH
 from draftgate.config.load import load
 from draftgate.config.schema import NONE, Config
-from draftgate.drafters.plan import name_drafters
+from draftgate.drafters.resolved import ResolvedModel
 from draftgate.errors import ConfigError
 from draftgate.tuning import confirmation, machine, options
-from draftgate.tuning.arms import holds_secret, only_model, plan_arm, require_baseline, with_winner
+from draftgate.tuning.arms import arm_for, holds_secret, resolve_subject, with_winner
 from draftgate.tuning.folder import CONFIG, REPORT, RESULTS, Folder, open_folder
 from draftgate.tuning.options import ON_CPU, ON_GPU, number, numbers
 from draftgate.tuning.progress import say
-from draftgate.tuning.prompts import BUILT_IN_WARNING, Sample, load_sample
 from draftgate.tuning.ranking import summarise
 from draftgate.tuning.report import render_report
 from draftgate.tuning.results import Results, Workload
 from draftgate.tuning.sweep import Sweep
 from draftgate.tuning.terminal import config_comment, tune_table
 from draftgate.tuning.verification import Scope
+from draftgate.workloads.prompts import BUILT_IN_WARNING, Sample, load_sample
 
 _FEWEST_CHECK_STREAMS = 4
 
 
 def run(argv: list[str]) -> int:
     args, loaded = arguments.parse(_parser(), argv)
-    config = name_drafters(loaded.config)
-    _, model = only_model(config)
-    require_baseline(config)
+    resolved, subject = resolve_subject(loaded.config)
+    config, model = resolved.config, subject.model
     if not model.drafters:
         raise ConfigError(
             "there is no drafter to measure. Declare some under `drafters:`, or add --drafter "
@@ -46,7 +45,7 @@ def run(argv: list[str]) -> int:
     sample = load_sample(args.prompts)
     if sample.source is None:
         say(f"Warning: {BUILT_IN_WARNING}")
-    planned = _plan(args, config, sample)
+    planned = _plan(args, subject, sample)
     scope = Scope(
         streams=max(*planned.workload.concurrency, _FEWEST_CHECK_STREAMS),
         max_tokens=options.effort_for(planned.hardware).check_tokens,
@@ -127,8 +126,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _plan(args: argparse.Namespace, config: Config, sample: Sample) -> Results:
-    name, model = only_model(config)
+def _plan(args: argparse.Namespace, subject: ResolvedModel, sample: Sample) -> Results:
+    name, model = subject.name, subject.model
     hardware = machine.hardware()
     effort = options.effort_for(hardware)
     return Results(
@@ -149,7 +148,7 @@ def _plan(args: argparse.Namespace, config: Config, sample: Sample) -> Results:
             raw=args.raw,
             tolerance=args.tolerance,
         ),
-        arms=[plan_arm(config, drafter, args.lengths) for drafter in (NONE, *model.drafters)],
+        arms=[arm_for(subject, drafter, args.lengths) for drafter in (NONE, *model.drafters)],
     )
 
 

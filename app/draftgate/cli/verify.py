@@ -8,36 +8,34 @@ from pathlib import Path
 
 from draftgate.cli import arguments
 from draftgate.config.schema import NONE, Config
-from draftgate.drafters.plan import name_drafters, plan_drafter
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.tuning import machine, options, verification
-from draftgate.tuning.arms import alone, only_model, require_baseline
-from draftgate.tuning.client import Client
+from draftgate.tuning.arms import alone, only_model, resolve_subject
 from draftgate.tuning.options import ON_CPU, ON_GPU, number
 from draftgate.tuning.progress import say
-from draftgate.tuning.prompt_records import Prompt
-from draftgate.tuning.prompts import load_sample
 from draftgate.tuning.results import Verification
 from draftgate.tuning.serving import log_path, served
 from draftgate.tuning.terminal import verify_table
-from draftgate.tuning.traffic import Defaults, screen
+from draftgate.workloads.client import Client
+from draftgate.workloads.prompt_records import Prompt
+from draftgate.workloads.prompts import load_sample
+from draftgate.workloads.traffic import Defaults, screen
 
 
 def run(argv: list[str]) -> int:
     args, loaded = arguments.parse(_parser(), argv)
-    config = name_drafters(loaded.config)
-    name, model = only_model(config)
-    require_baseline(config)
+    resolved, subject = resolve_subject(loaded.config)
+    name, model = subject.name, subject.model
     if model.drafter == NONE:
         choices = ", ".join(model.drafters) or "a method, such as ngram"
         raise ConfigError(f"no drafter is selected. Add --spec-model ID, or --drafter: {choices}")
     prompts = load_sample(args.prompts).prompts
     # Known now, this spares the wait for the baseline.
-    if errors := plan_drafter(name, model, model.drafter).errors:
+    if errors := subject.plans[model.drafter].errors:
         raise DraftgateError("\n".join(map(str, errors)))
 
     logs = Path(tempfile.mkdtemp(prefix="draftgate-verify-"))
-    found = _verify(args, config, prompts, logs)
+    found = _verify(args, resolved.config, prompts, logs)
     if found.passed:
         shutil.rmtree(logs)
     if args.json:

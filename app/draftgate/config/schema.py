@@ -6,9 +6,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from draftgate.config import fields
 from draftgate.errors import nearest
+from draftgate.speculation.setting import AUTO as AUTO
 
 NONE = "none"
-AUTO: Literal["auto"] = "auto"
 # The name of a drafter written in place with no method, until its checkpoint has been read.
 UNNAMED = "drafter"
 # The method of a drafter that leaves it to vLLM.

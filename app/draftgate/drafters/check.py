@@ -1,15 +1,11 @@
-"""The whole check of a config: every drafter of every model, and the GPUs."""
+"""The released view of a resolved config."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from draftgate.config.schema import NONE, Config, Model
-from draftgate.drafters.checkpoint import Shelf
-from draftgate.drafters.devices import check_devices
-from draftgate.drafters.files import Unreadable
-from draftgate.drafters.findings import Finding, Report
-from draftgate.drafters.plan import Plan, check_target, plan_drafter
-from draftgate.drafters.resolve import open_target
+from draftgate.config.schema import Config
+from draftgate.drafters.findings import Finding
+from draftgate.drafters.plan import Plan
+from draftgate.drafters.resolved import resolve_config
 
 
 @dataclass(frozen=True)
@@ -20,22 +16,10 @@ class Survey:
 
 
 def survey(config: Config) -> Survey:
-    # In threads, so that a silent hub is waited for once and not once a model.
-    with ThreadPoolExecutor(max_workers=8) as pool:
-        surveys = list(pool.map(_survey_model, config.models, config.models.values()))
-    return Survey(
-        {name: plans for part in surveys for name, plans in part.plans.items()},
-        [*(finding for part in surveys for finding in part.findings), *check_devices(config)],
-    )
-
-
-def _survey_model(name: str, model: Model) -> Survey:
-    shelf, report = Shelf(), Report(f"models.{name}.model")
-    try:
-        check_target(open_target(model, model.drafter, shelf), report)
-    except Unreadable as failure:
-        report.unchecked(f"not checked: {failure}")
-    plans = {drafter: plan_drafter(name, model, drafter, shelf) for drafter in model.drafters}
-    ran = list(plans.values()) or [plan_drafter(name, model, NONE, shelf)]
-    findings = [*report.findings, *(finding for plan in ran for finding in plan.findings)]
-    return Survey({name: plans}, list(dict.fromkeys(findings)))
+    resolved = resolve_config(config)
+    # Under the names that `config` has for them.
+    plans = {
+        name: dict(zip(config.models[name].drafters, model.declared_plans.values(), strict=True))
+        for name, model in resolved.models.items()
+    }
+    return Survey(plans, list(resolved.findings))

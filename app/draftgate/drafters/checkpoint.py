@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from draftgate.drafters.files import MAX_BYTES, Files, Folder, Unreadable
+from draftgate.drafters.files import MAX_BYTES, Files, LocalFiles, Unreadable
 
 _TEXT_SECTIONS = ("transformer_layer_config", "text_config", "llm_config", "language_config")
 # transformers reads these under our names too.
@@ -70,7 +70,7 @@ class Checkpoint:
 
     @property
     def is_local(self) -> bool:
-        return isinstance(self._files, Folder)
+        return isinstance(self._files, LocalFiles)
 
     @property
     def text(self) -> Settings:
@@ -190,7 +190,7 @@ def _locate(
     path = Path(source)
     try:
         if path.is_dir():
-            return Folder(path / subfolder)
+            return LocalFiles(path / subfolder)
         if path.exists():
             raise Unreadable(f"{source} is a file, and only a checkpoint's folder can be checked.")
     except OSError as error:

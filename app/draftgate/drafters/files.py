@@ -21,7 +21,7 @@ class Files(Protocol):
 
 
 @dataclass(frozen=True)
-class Folder:
+class LocalFiles:
     path: Path
 
     def read(self, name: str, start: int = 0, size: int = MAX_BYTES) -> bytes | None:
@@ -40,3 +40,6 @@ def read_file(path: Path, start: int, size: int) -> bytes | None:
             return file.read(min(size, path.stat().st_size))
     except OSError as error:
         raise Unreadable(f"{path} cannot be read ({error.strerror}). Check its access.") from error
+
+
+Folder = LocalFiles  # The released name.

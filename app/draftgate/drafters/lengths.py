@@ -1,4 +1,4 @@
-"""The default and candidate proposal lengths of a drafter."""
+"""The proposal lengths that a drafter's method and checkpoint suggest, and those they rule out."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,7 @@ from draftgate.drafters import formats
 from draftgate.drafters.checkpoint import Checkpoint
 from draftgate.drafters.findings import Report
 from draftgate.drafters.methods import describe
+from draftgate.speculation.setting import Setting
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,14 @@ def choose_lengths(declared: Drafter, method: str, draft: Checkpoint | None) -> 
         own, usual = scheduled, (scheduled,)
     length = declared.num_speculative_tokens
     candidates = declared.candidate_lengths or ((0, *usual) if length == AUTO else ())
-    if candidates and isinstance(length, int):
-        candidates = tuple(sorted({*candidates, length}))
-    if candidates:
-        own = min((c for c in candidates if c), key=lambda c: abs(c - own))
-    return Lengths(own, candidates)
+    setting = Setting.decide(length, own, candidates)
+    return Lengths(setting.default, setting.candidates)
 
 
 def longest_length(declared: Drafter, lengths: Lengths) -> int:
     """The length that vLLM is set up for, or 0 where that is left to vLLM."""
-    length = declared.num_speculative_tokens
-    return max(lengths.candidates, default=length if isinstance(length, int) else 0)
+    setting = Setting(declared.num_speculative_tokens, lengths.default, lengths.candidates)
+    return setting.longest or 0
 
 
 def check_lengths(

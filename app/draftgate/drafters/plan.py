@@ -4,7 +4,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from draftgate.config.launch import Speculation
 from draftgate.config.schema import NONE, UNKNOWN, UNNAMED, Config, Drafter, Model
 from draftgate.drafters import formats
 from draftgate.drafters.checkpoint import Checkpoint, Shelf
@@ -16,6 +15,7 @@ from draftgate.drafters.methods import describe, vllm_name
 from draftgate.drafters.quirks import check_settings
 from draftgate.drafters.reserve import check_reserve
 from draftgate.drafters.resolve import Resolution, open_target
+from draftgate.messages.launch import Speculation
 
 _NGRAM_WINDOW = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
@@ -98,16 +98,16 @@ def check_target(target: Checkpoint, report: Report) -> bool:
 
 
 def name_drafters(config: Config) -> Config:
-    """Names each drafter that was written in place with no method after its checkpoint's."""
-    models = {name: _name_drafter(model) for name, model in config.models.items()}
+    models = {name: name_drafter(model, Shelf()) for name, model in config.models.items()}
     return config.model_copy(update={"models": models})
 
 
-def _name_drafter(model: Model) -> Model:
+def name_drafter(model: Model, shelf: Shelf) -> Model:
+    """Names a drafter that was written in place with no method after its checkpoint's."""
     declared = model.drafters.get(UNNAMED)
     if declared is None or declared.method:
         return model
-    method = Resolution(model, UNNAMED, declared, Shelf(), Report("")).method
+    method = Resolution(model, UNNAMED, declared, shelf, Report("")).method
     if method in (UNKNOWN, NONE, *model.drafters) or not method.isidentifier():
         return model
     drafters = {method if key == UNNAMED else key: value for key, value in model.drafters.items()}

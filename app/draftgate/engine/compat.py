@@ -1,4 +1,4 @@
-"""All that differs between the supported versions of vLLM."""
+"""How the supported versions of vLLM differ in their imports and their features."""
 
 from argparse import Namespace
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from vllm.entrypoints.launchers.api_server.app_state import init_app_state
 from vllm.entrypoints.launchers.app import build_app
 from vllm.entrypoints.launchers.launcher import serve_http, setup_server
+
+from draftgate.engine.readings import verified_counts as verified_counts
 
 try:
     from vllm.entrypoints.common import cli_args
@@ -15,13 +17,6 @@ except ImportError:  # 0.32
     from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
 
 __all__ = ["build_app", "cli_args", "cli_env_setup", "init_app_state", "serve_http", "setup_server"]
-
-
-def verified_counts(stats: Any) -> tuple[int, list[int]]:
-    """The draft tokens that the target verified in a step: in all, and by position."""
-    if hasattr(stats, "num_verified_tokens"):
-        return stats.num_verified_tokens, stats.num_verified_tokens_per_pos
-    return stats.num_draft_tokens, stats.num_draft_tokens_per_pos
 
 
 def suffix_is_built_in() -> bool:

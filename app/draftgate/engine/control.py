@@ -1,6 +1,5 @@
 """The routes that the supervisor calls. The gateway never relays them."""
 
-import dataclasses
 from typing import Any
 
 from fastapi import FastAPI
@@ -8,53 +7,40 @@ from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from draftgate import installed
-from draftgate.config.launch import (
+from draftgate.engine import support
+from draftgate.engine.lengths import LengthControl
+from draftgate.engine.stats import Tally
+from draftgate.messages.launch import (
     LENGTH_ROUTE,
     STATS_ROUTE,
     EngineStats,
     LengthChange,
     LengthState,
 )
-from draftgate.engine import support
-from draftgate.engine.lengths import Lengths
-from draftgate.engine.stats import Tally
 from draftgate.polling import Polled
-from draftgate.speculation.counters import Counters
 
 # EngineCore answers only between steps.
 _PATIENCE = 0.2
 
 
-async def control_routes(engine: Any, tally: Tally, lengths: Lengths) -> FastAPI:
+async def control_routes(engine: Any, tally: Tally, lengths: LengthControl) -> FastAPI:
+    async def read_length() -> LengthState:
+        length, allowed = await lengths.read()
+        tally.settle(length.current, allowed)
+        return length
+
     router = FastAPI()
-    scheduler = Polled(lengths.read)
+    scheduler = Polled(read_length)
     await scheduler.refresh(60)
-    decoding = from_vllm = from_scheduler = Counters()
 
     @router.get(STATS_ROUTE)
     async def stats() -> EngineStats:
         if not engine.errored:
             await scheduler.refresh(_PATIENCE)
-        length, steps = scheduler.value or (LengthState(), None)
-        counters = tally.counters()
-        # The scheduler's own counts where it keeps them. Summing rises lets it stop keeping them.
-        nonlocal decoding, from_vllm, from_scheduler
-        if steps is None:
-            rise = counters - from_vllm
-            allowed = rise.decode_steps * length.current
-            decoding += dataclasses.replace(rise, allowed_draft_tokens=allowed)
-        else:
-            decoding, from_scheduler = decoding + (steps - from_scheduler), steps
-        from_vllm = counters
-        counters = dataclasses.replace(
-            counters,
-            decode_steps=decoding.decode_steps,
-            decode_tokens=decoding.decode_tokens,
-            allowed_draft_tokens=decoding.allowed_draft_tokens,
-        )
+        length = scheduler.value or LengthState()
         return EngineStats(
             vllm_version=installed.vllm_version(),
-            counters=counters,
+            counters=tally.settled(),
             progress=tally.progress,
             unfinished_requests=engine.output_processor.get_num_unfinished_requests(),
             dead=engine.errored,

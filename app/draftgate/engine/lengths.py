@@ -4,15 +4,16 @@ import argparse
 import os
 import time
 from collections import deque
-from typing import Any, Literal
+from typing import Any
 
-from draftgate.config.launch import Launch, LengthState, Speculation
 from draftgate.engine import graphs
 from draftgate.engine.graph_sizes import LARGEST_GRAPH_TOKENS as LARGEST_GRAPH_TOKENS
 from draftgate.engine.graph_sizes import graph_table as graph_table
 from draftgate.engine.obstacles import TABLE_KEY, find_obstacle
-from draftgate.engine.steering_messages import PLAN_VARIABLE, UTILITY, Plan, Report
+from draftgate.messages.launch import Launch, LengthState
+from draftgate.messages.steering import DIRECTIVE_VARIABLE, UTILITY, Directive, Readout
 from draftgate.speculation.counters import Counters, ratio
+from draftgate.speculation.setting import AUTO, Length
 
 SCHEDULER = "draftgate.engine.scheduler.build"
 LARGEST_BATCH = 2048
@@ -31,10 +32,10 @@ UNSKIPPED = (
 )
 
 
-class Lengths:
+class LengthControl:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
-        self._plan: Plan | None = None
+        self._plan: Directive | None = None
         self._core: Any = None
         self._length = 0
         self._notes: list[str] = []
@@ -46,32 +47,42 @@ class Lengths:
         if speculation is None:
             return
         config = args.speculative_config = dict(args.speculative_config or {})
-        plan = _plan(speculation, self._launch.per_request_length)
-        length = speculation.length if speculation.length != "auto" else plan.start
-        if (plan.candidates or plan.per_request) and (obstacle := find_obstacle(args)):
-            if plan.candidates:
-                length = length or plan.start or speculation.default_length
-                what = "`auto`" if plan.auto else "`candidate_lengths`"
-                self._notes.append(f"{what} does not apply: {obstacle.reason}")
-            if plan.per_request and not obstacle.allows_limits:
-                self._notes.append(f"`per_request_length` does not apply: {obstacle.reason}")
-            plan = Plan(per_request=plan.per_request and obstacle.allows_limits)
+        setting = speculation.setting
+        plan = self._unless_obstructed(
+            Directive(
+                candidates=setting.steered,
+                start=setting.start,
+                auto=setting.auto,
+                per_request=self._launch.per_request_length,
+            ),
+            args,
+        )
         if plan.candidates:
-            length = plan.candidates[-1] or speculation.default_length
             largest = getattr(args, "max_num_seqs", None) or LARGEST_BATCH
             config[TABLE_KEY] = graph_table(plan.candidates, largest)
-            self._notes += graphs.prepare(args, plan.candidates, speculation.default_length)
+            self._notes += graphs.prepare(args, plan.candidates, setting.default)
             if largest < len(plan.candidates) and not args.enforce_eager:
                 self._notes.append(
                     f"with max_num_seqs {largest}, only that many of the candidate lengths are "
                     "sure of captured graphs, the longest first. Raise it, or declare fewer"
                 )
-        if length is not None:
+        if (length := setting.longest if plan.candidates else setting.fixed) is not None:
             config["num_speculative_tokens"] = length
         if plan.candidates or plan.per_request:
             self._plan = plan
             args.scheduler_cls = SCHEDULER
-            os.environ[PLAN_VARIABLE] = plan.model_dump_json()
+            os.environ[DIRECTIVE_VARIABLE] = plan.model_dump_json()
+
+    def _unless_obstructed(self, plan: Directive, args: argparse.Namespace) -> Directive:
+        """What is left of it in this set-up. Notes what is not."""
+        if not (plan.candidates or plan.per_request) or not (obstacle := find_obstacle(args)):
+            return plan
+        if plan.candidates:
+            what = "`auto`" if plan.auto else "`candidate_lengths`"
+            self._notes.append(f"{what} does not apply: {obstacle.reason}")
+        if plan.per_request and not obstacle.allows_limits:
+            self._notes.append(f"`per_request_length` does not apply: {obstacle.reason}")
+        return Directive(per_request=plan.per_request and obstacle.allows_limits)
 
     async def attach(self, engine: Any) -> None:
         """Takes the running `AsyncLLM`."""
@@ -91,12 +102,12 @@ class Lengths:
         self._gain(reports)
 
     async def read(self) -> tuple[LengthState, Counters | None]:
-        """The state, and the scheduler's counts of decode steps where it keeps them."""
+        """The state, and the draft tokens that our scheduler has allowed, where it counts them."""
         if self._plan is None or self._core is None:
             notes = tuple(self._notes)
             return LengthState(setting=self._length, current=self._length, notes=notes), None
         reports = await self._call(None)
-        busiest = max(reports, key=lambda report: report.decode_steps)
+        busiest = max(reports, key=lambda report: report.seconds)
         notes = tuple(self._notes)
         if fault := next((report.fault for report in reports if report.fault), None):
             notes += (f"the length control failed, so the length is fixed: {fault}",)
@@ -111,18 +122,15 @@ class Lengths:
             setting=busiest.setting,
             candidates=self._plan.candidates if busiest.steerable else (),
             current=busiest.current,
-            gain_ratio=gain if busiest.setting == "auto" else None,
+            gain_ratio=gain if busiest.setting == AUTO else None,
             notes=notes,
         )
         if not all(report.counting for report in reports):
             return state, None
-        return state, Counters(
-            decode_steps=sum(report.decode_steps for report in reports),
-            decode_tokens=sum(report.decode_tokens for report in reports),
-            allowed_draft_tokens=sum(report.allowed_draft_tokens for report in reports),
-        )
+        allowed = sum(report.allowed_draft_tokens for report in reports)
+        return state, Counters(allowed_draft_tokens=allowed)
 
-    async def set(self, length: int | Literal["auto"]) -> None:
+    async def set(self, length: Length) -> None:
         """Raises ValueError, with the reason, if the change cannot apply."""
         if self._core is None:
             raise ValueError("; ".join(self._notes) or "this engine has one fixed length")
@@ -130,15 +138,15 @@ class Lengths:
         self._times.clear()
         self._gain(reports)
 
-    async def _call(self, length: int | Literal["auto"] | None) -> list[Report]:
+    async def _call(self, length: Length | None) -> list[Readout]:
         """One report for each data-parallel rank."""
         answers = await self._core.call_utility_all_async(UTILITY, length)
         for refusal, _ in answers:
             if refusal:
                 raise ValueError(refusal)
-        return [Report.model_validate_json(report) for _, report in answers]
+        return [Readout.model_validate_json(report) for _, report in answers]
 
-    def _gain(self, reports: list[Report]) -> float | None:
+    def _gain(self, reports: list[Readout]) -> float | None:
         now = time.monotonic()
         seconds = sum(report.seconds for report in reports)
         plain_seconds = sum(report.plain_seconds for report in reports)
@@ -149,19 +157,4 @@ class Lengths:
         return ratio(plain_seconds - plain_earlier, seconds - earlier)
 
 
-def _plan(speculation: Speculation, per_request: bool) -> Plan:
-    length, candidates = speculation.length, set(speculation.candidates)
-    if not isinstance(length, int):
-        # Start by drafting, near the drafter's own length.
-        drafting = sorted(candidates - {0}) or sorted(candidates) or [speculation.default_length]
-        length = min(drafting, key=lambda other: abs(other - speculation.default_length))
-    if candidates or length == 0:
-        candidates.add(length)
-    if candidates == {length} and length:
-        candidates.clear()
-    return Plan(
-        candidates=tuple(sorted(candidates)),
-        start=length,
-        auto=speculation.length == "auto" and len(candidates) > 1,
-        per_request=per_request,
-    )
+Lengths = LengthControl  # The released name.

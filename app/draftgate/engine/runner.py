@@ -13,8 +13,8 @@ from types import ModuleType
 from typing import Any
 
 from draftgate.engine import runner_v1
-from draftgate.engine.orders import ORDER, Order, Receipt, SignedIds
 from draftgate.engine.stopwatch import Stopwatch
+from draftgate.messages.orders import ORDER, Order, Receipt, SignedIds
 
 MODULES = ("vllm.v1.worker.gpu_model_runner", "vllm.v1.worker.gpu.model_runner")
 

@@ -3,8 +3,10 @@
 from collections.abc import Callable, Set
 from typing import Any
 
+from draftgate.engine import readings
 from draftgate.engine.holes import Holes
-from draftgate.engine.orders import ORDER, Lap, Order, Receipt
+from draftgate.engine.readings import Batch
+from draftgate.messages.orders import ORDER, Lap, Order, Receipt
 from draftgate.speculation.gain import Reading
 from draftgate.speculation.rest import Rest
 from draftgate.speculation.step import Step
@@ -68,15 +70,22 @@ class Skipping:
         self._mends = mending > 0
         return mending
 
-    def upkeep(self, output: Any, result: Any) -> float | None:
-        """Reads a step's receipt, for `Step.upkeep`."""
-        receipt: Receipt | None = getattr(getattr(result, "req_ids", None), "receipt", None)
+    @property
+    def undecided(self) -> bool:
+        """Whether `begin` has yet to find out if the drafter can be skipped."""
+        return not (self._able or self.obstacle)
+
+    def begin(self, receipt: Receipt | None) -> None:
+        """Takes the first step that sampled."""
+        self.obstacle = self._set_up(receipt)
+        self._able = self.obstacle is None
+
+    def upkeep(self, batch: Batch, receipt: Receipt | None) -> float | None:
+        """The drafter's time in a step, for `Step.upkeep`."""
         if not self._able:
-            if not self.obstacle and (result is None or result.sampled_token_ids):
-                self.obstacle = self._begin(receipt)
-            # Until then, length 0 must not be timed with a drafter that may yet be skipped.
+            # Until that is decided, length 0 must not be timed with a drafter that may be skipped.
             return 0.0 if self.obstacle else None
-        order, tokens = getattr(output, ORDER), output.total_num_scheduled_tokens
+        order, tokens = batch.order, batch.tokens
         # On a GPU a lap comes some steps late, so the last one stands in until the next.
         lap = self._lap = (receipt and receipt.lap) or self._lap
         if order == "time" and lap and abs(lap.tokens - tokens) <= _SIMILAR * tokens:
@@ -90,20 +99,18 @@ class Skipping:
         self._able, self.order, self.obstacle = False, "run", self.obstacle or reason
         self._rest = Rest()
 
-    def _begin(self, receipt: Receipt | None) -> str | None:
-        config = self._scheduler.vllm_config
-        if getattr(config.parallel_config, "distributed_executor_backend", None) == "ray":
+    def _set_up(self, receipt: Receipt | None) -> str | None:
+        if readings.runs_on_ray(self._scheduler):
             return _RAY
         if receipt is None:
             return _NO_HOOK
         if receipt.cached:
-            if config.kv_transfer_config:
+            if readings.has_kv_connector(self._scheduler):
                 return _CONNECTOR
             try:
                 self._holes = Holes(self._scheduler, self._may_mend, self._guard)
             except AttributeError as error:
                 return f"this vLLM's KV cache has no `{error.name}`"
-        self._able = True
         return None
 
     def _may_mend(self) -> bool:
@@ -117,8 +124,5 @@ class Skipping:
             self._tries and (rest.phase == "trial" or (rest.phase == "asleep" and rest.solvent))
         ):
             return {}
-        return {
-            request.request_id: request.num_computed_tokens >= request.num_prompt_tokens
-            for request in self._scheduler.running
-            if request.request_id not in holed
-        }
+        running = readings.past_prompt(self._scheduler)
+        return {key: past for key, past in running.items() if key not in holed}

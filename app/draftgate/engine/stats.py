@@ -1,4 +1,4 @@
-"""Adding up vLLM's per-step statistics."""
+"""An engine's counts, added up from vLLM's statistics of each step."""
 
 import dataclasses
 import logging
@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from draftgate.engine import compat
+from draftgate.engine import readings
 from draftgate.speculation.counters import Counters
 
 log = logging.getLogger(__name__)
@@ -17,11 +17,8 @@ class Tally:
 
     def __init__(self) -> None:
         self.progress = 0
-        self._totals = dict.fromkeys(
-            (field.name for field in dataclasses.fields(Counters) if field.type is int), 0
-        )
-        self._drafted_at: list[int] = []
-        self._accepted_at: list[int] = []
+        self._totals = self._settled = Counters()
+        self._allowed = 0
         self._cache_usage: dict[int, float] = {}
 
     def logger(self, vllm_config: Any, engine_index: int = 0) -> StatLoggerBase:
@@ -29,38 +26,36 @@ class Tally:
         return _Logger(self, engine_index)
 
     def counters(self) -> Counters:
-        return Counters(
-            **self._totals,
-            position_draft_tokens=tuple(self._drafted_at),
-            position_accepted_tokens=tuple(self._accepted_at),
-        )
+        return self._totals
 
     def add_step(self, rank: int, scheduler: Any, iteration: Any) -> None:
-        totals = self._totals
-        if iteration is not None and (tokens := iteration.num_generation_tokens):
+        if (generated := readings.generated(iteration)).output_tokens:
             self.progress += 1
-            totals["output_tokens"] += tokens
-            totals["decode_steps"] += len(iteration.inter_token_latencies_iter)
-            totals["decode_tokens"] += max(0, tokens - len(iteration.time_to_first_tokens_iter))
-        if scheduler is None:
-            return
+            self._totals += generated
         # A chunk of a long prefill gives no token, but it fills the cache.
-        if self._cache_usage.get(rank) != scheduler.kv_cache_usage:
-            self._cache_usage[rank] = scheduler.kv_cache_usage
+        usage = readings.cache_usage(scheduler)
+        if usage is not None and usage != self._cache_usage.get(rank):
+            self._cache_usage[rank] = usage
             self.progress += 1
-        if (drafting := scheduler.spec_decoding_stats) is not None:
-            verified, verified_at = compat.verified_counts(drafting)
-            totals["drafts"] += drafting.num_drafts
-            totals["draft_tokens"] += verified
-            totals["accepted_tokens"] += drafting.num_accepted_tokens
-            _add_to(self._drafted_at, verified_at)
-            _add_to(self._accepted_at, drafting.num_accepted_tokens_per_pos)
+        if drafted := readings.drafted(scheduler):
+            self._totals += drafted
 
+    def settle(self, length: int, scheduler: Counters | None) -> None:
+        """Adds the draft tokens that the decode steps since the last call were allowed.
 
-def _add_to(totals: list[int], counts: list[int]) -> None:
-    totals.extend([0] * (len(counts) - len(totals)))
-    for position, count in enumerate(counts):
-        totals[position] += count
+        They are our scheduler's figure where it keeps one, and otherwise `length` for each step.
+        """
+        if scheduler is None:
+            rise = length * (self._totals.decode_steps - self._settled.decode_steps)
+        else:
+            rise = scheduler.allowed_draft_tokens - self._allowed
+            self._allowed += rise
+        self._totals = self._settled = self._totals + Counters(allowed_draft_tokens=rise)
+
+    def settled(self) -> Counters:
+        """The counts, with the decode steps as of the last `settle`, so that their ratios hold."""
+        steps, tokens = self._settled.decode_steps, self._settled.decode_tokens
+        return dataclasses.replace(self._totals, decode_steps=steps, decode_tokens=tokens)
 
 
 class _Logger(StatLoggerBase):  # type: ignore[misc]

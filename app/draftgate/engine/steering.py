@@ -1,4 +1,4 @@
-"""The scheduler mixin, which sets each step's proposal length and counts what came of it.
+"""The scheduler mixin, which sets each step's proposal length and learns from what came of it.
 
 It leans on parts of vLLM that are no public interface, and an exception in a scheduler kills the
 engine. So each hook runs vLLM's own method unguarded and ours guarded, and a fault in ours leaves
@@ -9,19 +9,20 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from draftgate.engine import readings
+from draftgate.engine.readings import REQUEST_KEY as REQUEST_KEY
+from draftgate.engine.readings import V1_VARIABLE_METHODS as V1_VARIABLE_METHODS
+from draftgate.engine.readings import Batch
+from draftgate.engine.readings import Decoding as Decoding
 from draftgate.engine.skipping import Skipping
-from draftgate.engine.steering_messages import Plan, Report
-from draftgate.engine.steps import Decoding as Decoding
-from draftgate.engine.steps import count_step, count_witnesses, decoding_requests
+from draftgate.engine.steps import count_step, count_witnesses
+from draftgate.messages.steering import Directive, Readout
 from draftgate.speculation.controller import Controller
 from draftgate.speculation.gain import Reading
+from draftgate.speculation.setting import AUTO, Length, offered, opening
 from draftgate.speculation.step import Step
-
-REQUEST_KEY = "num_speculative_tokens"
-# On vLLM's V1 runner the other methods can only draft their full length, so we cut their drafts.
-V1_VARIABLE_METHODS = ("ngram", "eagle", "eagle3", "mtp", "draft_model")
 
 logger = logging.getLogger("vllm.draftgate")
 
@@ -29,7 +30,9 @@ logger = logging.getLogger("vllm.draftgate")
 class _Flight(NamedTuple):
     """A step that has been scheduled and has not ended."""
 
-    output: Any
+    output: object
+    """vLLM's own, by which its end is known."""
+    batch: Batch
     began: float
     length: int
     settled: bool
@@ -43,7 +46,7 @@ class _Flight(NamedTuple):
 class Steering:
     """Our state in a scheduler. It stands in for vLLM's table of length by batch size."""
 
-    def __init__(self, scheduler: Any, plan: Plan, clock: Callable[[], float]) -> None:
+    def __init__(self, scheduler: Any, plan: Directive, clock: Callable[[], float]) -> None:
         self._scheduler, self._plan, self._clock = scheduler, plan, clock
         self._longest: int = scheduler.num_spec_tokens
         self._fixed = plan.start if plan.candidates else self._longest
@@ -57,7 +60,7 @@ class Steering:
         self._skipping = Skipping(scheduler, self.guard)
         self._order = self._skipping.order
         self._ended, self._counting = 0.0, True
-        self._steps = self._tokens = self._allowed = 0
+        self._allowed = 0
         self.guard(self._take_over)
 
     def guard(self, hook: Callable[..., Any], *args: Any) -> Any:
@@ -73,25 +76,18 @@ class Steering:
             return None
 
     def _take_over(self) -> None:
-        scheduler, plan = self._scheduler, self._plan
+        plan = self._plan
         if not plan.candidates:
             return
         self._fixed = self._longest
-        # Where vLLM has dropped the table, as it does for some layouts, a change is not safe.
-        if scheduler.dynamic_sd_lookup is None:
+        if not (layout := readings.layout(self._scheduler)):
             return
-        scheduler.dynamic_sd_lookup = self
-        config = scheduler.vllm_config
-        drafter = config.speculative_config
-        self._cuts = not getattr(config, "use_v2_model_runner", True) and (
-            drafter.method not in V1_VARIABLE_METHODS or drafter.parallel_drafting
-        )
-        lag = config.parallel_config.pipeline_parallel_size
-        self._lengths = deque([plan.start] * lag, maxlen=lag)
-        self._fixed, self._steerable = plan.start, True
-        if len(plan.candidates) > 1:
-            opening = plan.start or next(length for length in plan.candidates if length)
-            self._controller = Controller(plan.candidates, opening, lag)
+        self._scheduler.dynamic_sd_lookup = self
+        self._lengths = deque([plan.start] * layout.lag, maxlen=layout.lag)
+        self._fixed, self._steerable, self._cuts = plan.start, True, layout.cuts
+        if AUTO in offered(plan.candidates):
+            first = opening(plan.candidates, plan.start)
+            self._controller = Controller(plan.candidates, first, layout.lag)
             self._auto = plan.auto
 
     def __getitem__(self, requests: int) -> int:
@@ -105,11 +101,11 @@ class Steering:
         length = controller.choose(requests, not self._skipping.resting)
         return self._skipping.steer(length, controller.current, controller.challenger)
 
-    def change(self, length: int | Literal["auto"]) -> str | None:
+    def change(self, length: Length) -> str | None:
         """Returns the reason if the change cannot apply."""
         if not self._steerable:
             return "this engine's proposal length cannot change while it runs"
-        if length == "auto":
+        if length == AUTO:
             if self._fault or not self._controller:
                 return f"`auto` is off until the engine restarts: {self._fault or 'one candidate'}"
             self._auto = True
@@ -119,10 +115,10 @@ class Steering:
             return f"{length} is not one of the candidate lengths {list(self._plan.candidates)}"
         return None
 
-    def report(self) -> Report:
+    def report(self) -> Readout:
         controller = self._controller if self._auto else None
-        return Report(
-            setting="auto" if controller else self._fixed,
+        return Readout(
+            setting=AUTO if controller else self._fixed,
             current=controller.current if controller else self._fixed,
             steerable=self._steerable,
             fault=self._fault,
@@ -130,8 +126,6 @@ class Steering:
             seconds=self._controller.seconds if self._controller else 0.0,
             plain_seconds=self._controller.plain_seconds if self._controller else 0.0,
             counting=self._counting,
-            decode_steps=self._steps,
-            decode_tokens=self._tokens,
             allowed_draft_tokens=self._allowed,
             unskippable=self._skipping.obstacle if 0 in self._plan.candidates else None,
             cramped=self._skipping.cramped,
@@ -139,10 +133,9 @@ class Steering:
 
     def admit(self, request: Any) -> None:
         self._limits.pop(request.request_id, None)
-        if self._plan.per_request and request.sampling_params:
-            limit = _limit((request.sampling_params.extra_args or {}).get(REQUEST_KEY))
-            if limit is not None and limit < self._longest:
-                self._limits[request.request_id] = limit
+        limit = readings.request_limit(request) if self._plan.per_request else None
+        if limit is not None and limit < self._longest:
+            self._limits[request.request_id] = limit
 
     def cut_drafts(self) -> None:
         # Always a new list: under async scheduling all requests share one.
@@ -157,67 +150,62 @@ class Steering:
 
     def scheduled(self, output: Any) -> None:
         mending = self._skipping.scheduled(output) if self._steerable else 0.0
-        if not output.num_scheduled_tokens:
+        if not (batch := readings.batch(output)).sizes:
             return
         chosen = self._chosen if self._steerable else output.num_spec_tokens_to_schedule
         length = self._lengths[0]
         settled = self._lengths.count(length) == len(self._lengths)
         held = chosen == length and self._order == self._skipping.order
-        self._flights.append(_Flight(output, self._clock(), length, settled, held, mending))
+        self._flights.append(_Flight(output, batch, self._clock(), length, settled, held, mending))
         self._lengths.append(chosen)
         self._order = self._skipping.order
 
     def decoding(self, output: Any, result: Any) -> Decoding:
         """The step's live, decoding requests. vLLM will trim their tokens in place at a stop."""
-        return decoding_requests(output, result, self._scheduler.requests)
+        return readings.decoding(output, result, self._scheduler.requests)
 
     def ended(self, output: Any, decoding: Decoding | None, result: Any = None) -> None:
-        if not output.num_scheduled_tokens or not self._counting:
+        if not self._counting or not readings.batch(output).sizes:
             return
         self._counting = False  # until this step has been counted
         if decoding is None:
             return
         while (flight := self._flights.popleft()).output is not output:
             pass
-        step = count_step(output, decoding, flight.length, self._seconds_of(flight), flight.held)
-        self._count(step, decoding[0])
+        self._allow(flight.length, decoding[0])
         self._counting = True
         if self._steerable:
-            step.upkeep, step.mending = self._skipping.upkeep(output, result), flight.mending
-            if step.length and (holed := self._skipping.holed):
-                step.witnesses = count_witnesses(output, decoding, step, holed)
+            step = self._step(flight, decoding, result)
             self._skipping.ended(step, self._learn(step, flight))
+
+    def _allow(self, length: int, ids: list[str]) -> None:
+        """Only the scheduler knows the length that each request had."""
+        if self._limits:
+            self._allowed += sum(min(length, self._limits.get(key, length)) for key in ids)
+        else:
+            self._allowed += length * len(ids)
+
+    def _step(self, flight: _Flight, decoding: Decoding, result: Any) -> Step:
+        skipping, batch, receipt = self._skipping, flight.batch, readings.receipt(result)
+        step = count_step(batch, decoding, flight.length, self._seconds_of(flight), flight.held)
+        step.upkeep, step.mending = skipping.upkeep(batch, receipt), flight.mending
+        if skipping.undecided and readings.has_sampled(result):
+            skipping.begin(receipt)
+        if step.length and (holed := skipping.holed):
+            step.witnesses = count_witnesses(batch, decoding, step, holed)
+        return step
 
     def _seconds_of(self, flight: _Flight) -> float:
         """Steps overlap under async scheduling, so a step costs the gap between two ends."""
         began, self._ended = self._ended, self._clock()
-        if not flight.output.scheduled_cached_reqs.req_ids:
+        if not flight.batch.continues:
             began = max(began, flight.began)
         return self._ended - began
-
-    def _count(self, step: Step, ids: list[str]) -> None:
-        length = step.length
-        self._steps += step.requests
-        self._tokens += step.tokens
-        self._allowed += length * step.requests
-        if self._limits:
-            self._allowed -= sum(max(0, length - self._limits.get(key, length)) for key in ids)
 
     def _learn(self, step: Step, flight: _Flight) -> Reading:
         if self._auto and self._controller and flight.settled:
             return self._controller.observe(step)
         return Reading(step.seconds)
-
-
-def _limit(value: object) -> int | None:
-    """A client's value as a length. The gateway refuses bad ones; here they mean no limit."""
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
-        return None
-    try:
-        number = float(value)
-    except (ValueError, OverflowError):
-        return None
-    return int(number) if number >= 0 and number.is_integer() else None
 
 
 if TYPE_CHECKING:
@@ -230,7 +218,11 @@ class SteeredScheduler(_Base):  # type: ignore[misc]
     """Goes ahead of vLLM's `Scheduler` or `AsyncScheduler`."""
 
     def __init__(
-        self, *args: Any, plan: Plan, clock: Callable[[], float] = time.perf_counter, **kwargs: Any
+        self,
+        *args: Any,
+        plan: Directive,
+        clock: Callable[[], float] = time.perf_counter,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self.steering = Steering(self, plan, clock)

@@ -1,41 +1,6 @@
-"""What the engine process and the scheduler in vLLM's EngineCore process tell each other."""
+"""The released names of what is in `draftgate.messages.steering`."""
 
-from typing import Literal
+from draftgate.messages import steering
 
-from draftgate.config.launch import Message
-
-PLAN_VARIABLE = "DRAFTGATE_LENGTH_PLAN"
-"""Carries the `Plan`. vLLM's `additional_config` would do, but it keys the compile cache."""
-UTILITY = "draftgate_length"
-"""The method added to EngineCore, which answers with a `Report`."""
-
-
-class Plan(Message):
-    """What the engine process asks of the scheduler."""
-
-    candidates: tuple[int, ...] = ()
-    """Empty when vLLM keeps the length, and only requests lower it."""
-    start: int = 0
-    auto: bool = False
-    per_request: bool = False
-
-
-class Report(Message):
-    """What a scheduler answers. Counts run from its start."""
-
-    setting: int | Literal["auto"]
-    current: int
-    steerable: bool
-    fault: str | None
-    stays_off: bool
-    seconds: float
-    plain_seconds: float
-    counting: bool
-    """False once a fault has left a gap in the counts."""
-    decode_steps: int
-    decode_tokens: int
-    allowed_draft_tokens: int
-    unskippable: str | None = None
-    """Why the drafter runs at length 0."""
-    cramped: bool = False
-    """Whether the drafter's next trial waits for room in the KV cache."""
+Plan, Report = steering.Directive, steering.Readout
+PLAN_VARIABLE, UTILITY = steering.DIRECTIVE_VARIABLE, steering.UTILITY

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from draftgate.engine.orders import Lap
+from draftgate.messages.orders import Lap
 
 
 class _Instant:

@@ -5,9 +5,9 @@ import importlib.util
 from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON
 
-from draftgate.config.launch import INTERPRETER_VARIABLE
 from draftgate.engine import compat, hooks
 from draftgate.errors import DraftgateError
+from draftgate.messages.launch import INTERPRETER_VARIABLE
 
 
 def require_method(method: str) -> None:

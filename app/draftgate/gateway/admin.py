@@ -44,10 +44,10 @@ def admin_routes(fleet: Fleet) -> APIRouter:
                     skip_check=fleet.skip_check,
                 )
             )
-        except changes.Refused as refused:
-            headers = {"Retry-After": "5"} if refused.code == "busy" else None
-            status = _STATUS[refused.code]
-            raise ApiError(status, refused.code, refused.message, headers=headers) from None
+        except changes.ChangeDenied as denied:
+            headers = {"Retry-After": "5"} if denied.code == "busy" else None
+            status = _STATUS[denied.code]
+            raise ApiError(status, denied.code, denied.message, headers=headers) from None
         if swap and not wait:
             response.status_code = 202
         elif swap:

@@ -5,6 +5,8 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from draftgate.config import fields
+from draftgate.speculation.setting import Length
+from draftgate.supervisor.lifecycle import State
 
 
 class Figures(BaseModel):
@@ -49,14 +51,14 @@ class ModelView(BaseModel):
     name: str
     model: str
     aliases: list[str]
-    state: Literal["starting", "ready", "draining", "swapping", "restarting", "failed", "stopped"]
+    state: State
     drafter: str
     """The drafter that serves; `none` after a fallback."""
     method: str
     selected_drafter: str
     fallback: bool
     drafters: list[DeclaredDrafter]
-    num_speculative_tokens: int | Literal["auto"]
+    num_speculative_tokens: Length
     current_length: int
     candidate_lengths: list[int]
     requests_in_flight: int

@@ -4,17 +4,18 @@ import asyncio
 from dataclasses import dataclass
 from typing import Literal
 
-from draftgate.config.schema import AUTO, NONE
+from draftgate.config.schema import NONE
 from draftgate.drafters.plan import plan_drafter
 from draftgate.errors import DraftgateError
+from draftgate.speculation.setting import Length as Length
+from draftgate.speculation.setting import offered
+from draftgate.supervisor.admission import can_run
 from draftgate.supervisor.model import Supervisor, Swap, with_length
 from draftgate.supervisor.starter import Choice
 
-Length = int | Literal["auto"]
-
 
 @dataclass
-class Refused(Exception):
+class ChangeDenied(Exception):
     code: Literal["unknown_drafter", "bad_pairing", "busy", "length_not_offered"]
     message: str
 
@@ -25,7 +26,7 @@ async def change(
     """The swap that was begun, or None if the change needed no restart and is made."""
     declared = [*supervisor.model.drafters, NONE]
     if drafter is not None and drafter not in declared:
-        raise Refused(
+        raise ChangeDenied(
             "unknown_drafter",
             f"The config declares no such drafter. The choices: {', '.join(declared)}.",
         )
@@ -33,14 +34,14 @@ async def change(
     if drafter is None or (drafter == serving.drafter and supervisor.engine):
         if length is not None:
             await _set_length(supervisor, length)
-        # Selecting `none` after a fallback accepts it.
-        supervisor.selected = drafter or supervisor.selected
+        if drafter:
+            supervisor.keep_drafter()
         return None
 
     # Read afresh: the checkpoint may have been replaced since start-up.
     plan = await asyncio.to_thread(plan_drafter, supervisor.name, supervisor.model, drafter)
-    if plan.errors and not (skip_check and (plan.speculation or drafter == NONE)):
-        raise Refused("bad_pairing", " ".join(map(str, plan.errors)))
+    if plan.errors and not (skip_check and can_run(drafter, plan)):
+        raise ChangeDenied("bad_pairing", " ".join(map(str, plan.errors)))
     choice = Choice(drafter, plan)
     if length is not None:
         speculation = plan.speculation
@@ -50,7 +51,6 @@ async def change(
             _require_offered(length, 0, ())
         choice = with_length(choice, length)
     _require_settled(supervisor)
-    supervisor.plans[drafter] = plan
     return supervisor.request_swap(choice)
 
 
@@ -62,14 +62,15 @@ def _require_settled(supervisor: Supervisor) -> Choice:
         return supervisor.choice
     else:
         doing = "restarting or stopping" if supervisor.state == "ready" else supervisor.state
-    raise Refused("busy", f"The model is {doing}. Nothing was changed: try again when it is ready.")
+    raise ChangeDenied(
+        "busy", f"The model is {doing}. Nothing was changed: try again when it is ready."
+    )
 
 
 def _require_offered(length: Length, setting: Length | None, candidates: tuple[int, ...]) -> None:
-    offered: list[Length] = [*candidates, *[AUTO] * (len(candidates) > 1)]
-    if length != setting and length not in offered:
-        choices = ", ".join(map(str, offered)) or f"none, as the length is fixed at {setting}"
-        raise Refused(
+    if length != setting and length not in (live := offered(candidates)):
+        choices = ", ".join(map(str, live)) or f"none, as the length is fixed at {setting}"
+        raise ChangeDenied(
             "length_not_offered",
             f"The length {length} is not among this drafter's candidates: {choices}. "
             "Declare others with candidate_lengths in the config.",
@@ -78,7 +79,7 @@ def _require_offered(length: Length, setting: Length | None, candidates: tuple[i
 
 async def _set_length(supervisor: Supervisor, length: Length) -> None:
     if not (engine := supervisor.engine):
-        raise Refused("busy", "The model has failed. Select a drafter to start it again.")
+        raise ChangeDenied("busy", "The model has failed. Select a drafter to start it again.")
     state = supervisor.length
     _require_offered(length, state.setting, state.candidates)
     if not state.candidates:
@@ -86,6 +87,9 @@ async def _set_length(supervisor: Supervisor, length: Length) -> None:
     try:
         await engine.set_length(length)
     except DraftgateError as error:
-        raise Refused("busy", f"The length was not changed: {error}.") from error
+        raise ChangeDenied("busy", f"The length was not changed: {error}.") from error
     if supervisor.choice and supervisor.choice.drafter == engine.drafter:
         supervisor.remember_length(length)
+
+
+Refused = ChangeDenied  # The released name.

@@ -6,13 +6,12 @@ import time
 from collections.abc import Callable
 
 from draftgate import installed
-from draftgate.config.schema import NONE, Config
-from draftgate.drafters.devices import assign_devices, check_devices
-from draftgate.drafters.findings import Finding
-from draftgate.drafters.plan import name_drafters, plan_drafter
+from draftgate.config.schema import Config
+from draftgate.drafters.devices import assign_devices
+from draftgate.drafters.resolved import resolve_config
 from draftgate.errors import DraftgateError
 from draftgate.supervisor import logs, rocm
-from draftgate.supervisor.gate import Reason
+from draftgate.supervisor.admission import admit
 from draftgate.supervisor.model import Supervisor
 from draftgate.supervisor.reporter import Reporter
 from draftgate.supervisor.starter import Policy, Starter, StartError
@@ -52,8 +51,13 @@ class Fleet:
 
     async def run(self, on_started: Callable[[], None]) -> None:
         """Until cancelled. Raises when the check fails, or when no model is left."""
-        await self._check()
-        tasks = [asyncio.create_task(supervisor.run()) for supervisor in self.models.values()]
+        if installed.is_rocm_build() and (problem := rocm.device_problem()):
+            raise DraftgateError(problem)
+        # Only now: the hub may be slow, and the gateway answers meanwhile.
+        resolved = await asyncio.to_thread(resolve_config, self.config)
+        self.config = resolved.config
+        admit(resolved, skip_check=self.skip_check)
+        tasks = [asyncio.create_task(m.run(resolved.models[m.name])) for m in self.models.values()]
         try:
             while True:
                 done, _ = await asyncio.wait(tasks, timeout=_TICK)
@@ -77,11 +81,10 @@ class Fleet:
 
     async def drain(self) -> None:
         self.draining = True
-        gates = [supervisor.gate for supervisor in self.models.values()]
-        for gate in gates:
-            gate.shut()
-        for gate in gates:
-            await gate.drained()
+        for supervisor in self.models.values():
+            supervisor.shut()
+        for supervisor in self.models.values():
+            await supervisor.gate.drained()
 
     async def stop(self) -> None:
         """End the requests that remain, then the engines."""
@@ -96,40 +99,7 @@ class Fleet:
     def _end_requests(self) -> None:
         self.draining = True
         for supervisor in self.models.values():
-            supervisor.gate.shut()
-            supervisor.gate.interrupt(Reason.SHUTDOWN)
-
-    async def _check(self) -> None:
-        if installed.is_rocm_build() and (problem := rocm.device_problem()):
-            raise DraftgateError(problem)
-        self.config = await asyncio.to_thread(name_drafters, self.config)
-        blocking = self._log_findings(check_devices(self.config), overridable=True)
-        for name, model in self.config.models.items():
-            supervisor = self.models[name]
-            supervisor.model, supervisor.selected = model, model.drafter
-            drafters = [*model.drafters, NONE]
-            plans = (asyncio.to_thread(plan_drafter, name, model, each) for each in drafters)
-            supervisor.plans = dict(zip(drafters, await asyncio.gather(*plans), strict=True))
-            for drafter, plan in supervisor.plans.items():
-                if drafter == model.drafter:
-                    runnable = drafter == NONE or plan.speculation is not None
-                    blocking += self._log_findings(list(plan.findings), overridable=runnable)
-                elif drafter != NONE:
-                    for error in plan.errors:
-                        log.warning("%s (not selected, so it does not stop the start)", error)
-        if blocking:
-            override = "" if self.skip_check else "\nIf the check is wrong, add --skip-check."
-            raise DraftgateError("the check failed.\n" + "\n".join(map(str, blocking)) + override)
-
-    def _log_findings(self, findings: list[Finding], *, overridable: bool) -> list[Finding]:
-        """Log those that do not stop the start, and return those that do."""
-        blocking = []
-        for finding in findings:
-            if finding.level == "error" and not (self.skip_check and overridable):
-                blocking.append(finding)
-            else:
-                log.log(logging.INFO if finding.level == "note" else logging.WARNING, "%s", finding)
-        return blocking
+            supervisor.shut(at_once=True)
 
     def _report_failures(self) -> None:
         failed = {

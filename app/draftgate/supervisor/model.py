@@ -1,23 +1,25 @@
-"""One model's life. `run` is the only writer of its state."""
+"""One model's life. Others read a supervisor and ask things of it, and it alone writes."""
 
 import asyncio
 import dataclasses
 import logging
 import time
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from draftgate.config.launch import LengthState
 from draftgate.config.schema import NONE, Model
 from draftgate.drafters.plan import Plan
+from draftgate.drafters.resolved import ResolvedModel, resolve_model
+from draftgate.messages.launch import LengthState
+from draftgate.speculation.setting import Length
 from draftgate.supervisor.gate import Gate, Reason
 from draftgate.supervisor.ledger import Labels, Ledger
+from draftgate.supervisor.lifecycle import State as State
+from draftgate.supervisor.lifecycle import check_change
 from draftgate.supervisor.process import EngineProcess
 from draftgate.supervisor.starter import Choice, Started, Starter, StartError
 
 log = logging.getLogger(__name__)
-
-State = Literal["starting", "ready", "draining", "swapping", "restarting", "failed", "stopped"]
 
 
 @dataclass
@@ -38,7 +40,6 @@ class Swap:
 class Supervisor:
     def __init__(self, name: str, model: Model, starter: Starter, window: float) -> None:
         self.name, self.model = name, model
-        self.state: State = "starting"
         self.gate = Gate(name, model.max_queued_requests, model.hold_timeout)
         self.gate.refuse("model_loading", "is still loading. Try again shortly", 5)
         self.ledger = Ledger(window)
@@ -50,11 +51,16 @@ class Supervisor:
         self.last_error: StartError | None = None
         self.last_swap: Swap | None = None
         self.cards: dict[str, dict[str, Any]] = {}
+        self._state: State = "starting"
         self._starter = starter
         self._started: Started | None = None
         self._swap_asked = asyncio.Event()
         self._failures = 0
         self._ready_since = 0.0
+
+    @property
+    def state(self) -> State:
+        return self._state
 
     @property
     def engine(self) -> EngineProcess | None:
@@ -82,16 +88,31 @@ class Supervisor:
 
     def request_swap(self, choice: Choice) -> Swap:
         assert self.choice
+        self.plans[choice.drafter] = choice.plan
         self.last_swap = Swap(self.choice.drafter, choice)
         self._swap_asked.set()
         return self.last_swap
 
-    def remember_length(self, length: int | Literal["auto"]) -> None:
+    def remember_length(self, length: Length) -> None:
         """So that a restart keeps a length that was set live."""
         assert self.choice
         self.choice = with_length(self.choice, length)
 
-    async def run(self) -> None:
+    def keep_drafter(self) -> None:
+        """Makes the drafter that serves the selected one, which accepts a fallback."""
+        assert self.choice
+        self.selected = self.choice.drafter
+
+    def shut(self, *, at_once: bool = False) -> None:
+        """Takes no more requests. `at_once` also ends those that are running."""
+        self.gate.shut()
+        if at_once:
+            self.gate.interrupt(Reason.SHUTDOWN)
+
+    async def run(self, resolved: ResolvedModel | None = None) -> None:
+        resolved = resolved or await asyncio.to_thread(resolve_model, self.name, self.model)
+        self.model, self.selected = resolved.model, resolved.model.drafter
+        self.plans = {**resolved.plans, **self.plans}  # Any that a caller gave beforehand stand.
         self.choice = Choice(self.selected, self.plans[self.selected])
         try:
             # No second try here: an operator is waiting for the cause.
@@ -104,9 +125,13 @@ class Supervisor:
                 elif self.engine:
                     await self._recover(self.engine)
         finally:
-            self.state = "stopped"
+            self._become("stopped")
             if self.last_swap:
                 self.last_swap.finish("the server is shutting down")
+
+    def _become(self, state: State) -> None:
+        check_change(self.name, self._state, state)
+        self._state = state
 
     async def _next_event(self) -> None:
         asked = asyncio.create_task(self._swap_asked.wait())
@@ -137,11 +162,12 @@ class Supervisor:
         return None
 
     def _open(self, engine: EngineProcess) -> None:
-        self.state = "ready"
+        self._become("ready")
         self.gate.open(engine)
 
     def _give_up(self, error: StartError) -> None:
-        self.state, self.last_error = "failed", error
+        self._become("failed")
+        self.last_error = error
         self.gate.refuse("model_failed", "could not be started. The server's log says why", 60)
 
     async def _stop(self, engine: EngineProcess) -> None:
@@ -156,7 +182,7 @@ class Supervisor:
         await self._starter.stop(engine, gently=not engine.fault.done())
 
     async def _recover(self, engine: EngineProcess) -> None:
-        self.state = "restarting"
+        self._become("restarting")
         self.gate.hold()
         if time.monotonic() - self._ready_since >= self._starter.policy.steady_after:
             self._failures = 0
@@ -199,7 +225,7 @@ class Supervisor:
                     f"({self.model.drain_timeout:g} s), so nothing was changed",
                 )
             await self._stop(engine)
-        self.state = "swapping"
+        self._become("swapping")
         crashed = engine.fault.result().reason if engine and engine.fault.done() else None
         self.restarts[crashed or "swap"] += 1
         if not (error := await self._start(swap.choice)):
@@ -215,7 +241,7 @@ class Supervisor:
         return self._fail_swap(swap, f"it did not start, and {serving} serves now. Cause: {error}")
 
     async def _drain(self, engine: EngineProcess) -> bool:
-        self.state = "draining"
+        self._become("draining")
         drained = asyncio.create_task(self.gate.drained())
         events: list[asyncio.Future[Any]] = [drained, engine.fault]
         try:
@@ -233,7 +259,7 @@ class Supervisor:
         swap.finish(why)
 
 
-def with_length(choice: Choice, length: int | Literal["auto"]) -> Choice:
+def with_length(choice: Choice, length: Length) -> Choice:
     if not (speculation := choice.plan.speculation):
         return choice
     changed = speculation.model_copy(update={"length": length})

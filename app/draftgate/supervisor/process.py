@@ -14,8 +14,8 @@ from typing import Any, Literal
 import aiohttp
 
 from draftgate.config.keys import KEY_VARIABLES
-from draftgate.config.launch import LENGTH_ROUTE, STATS_ROUTE, EngineStats, Launch, StartFailure
 from draftgate.errors import DraftgateError
+from draftgate.messages.launch import LENGTH_ROUTE, STATS_ROUTE, EngineStats, Launch, StartFailure
 from draftgate.polling import Polled
 from draftgate.speculation.counters import Counters
 from draftgate.supervisor import logs

@@ -8,6 +8,7 @@ from typing import Any
 from draftgate.config.schema import AUTO, NONE, Config, Drafter, Model
 from draftgate.drafters.checkpoint import Shelf
 from draftgate.drafters.plan import Plan, plan_drafter
+from draftgate.drafters.resolved import ResolvedConfig, ResolvedModel, resolve_config, resolve_model
 from draftgate.errors import ConfigError
 from draftgate.tuning.results import SUFFIX_CACHE, Arm, OptionChange, Recommendation
 
@@ -28,27 +29,42 @@ def only_model(config: Config) -> tuple[str, Model]:
     return next(iter(config.models.items()))
 
 
-def require_baseline(config: Config) -> None:
+def resolve_subject(config: Config) -> tuple[ResolvedConfig, ResolvedModel]:
+    """The config and its one model, which must be able to run with no drafter."""
     name, model = only_model(config)
-    if plan_drafter(name, model, NONE).speculation:
+    resolved = resolve_config(config)
+    if resolved.models[name].plans[NONE].speculation:
         raise ConfigError(
             f"{model.model} brings its own drafter, so there is no baseline to compare with. Name "
             "the model that it was trained for, and give this one with --spec-model"
         )
+    return resolved, resolved.models[name]
+
+
+def require_baseline(config: Config) -> None:
+    resolve_subject(config)
 
 
 def plan_arm(config: Config, drafter: str, lengths: tuple[int, ...] | None) -> Arm:
+    return arm_for(resolve_model(*only_model(config)), drafter, lengths)
+
+
+def arm_for(subject: ResolvedModel, drafter: str, lengths: tuple[int, ...] | None) -> Arm:
     """What to measure for a drafter: `lengths`, or else those that its `auto` would try."""
-    name, model = only_model(config)
+    name, model = subject.name, subject.model
     if drafter == NONE:
         identity = [model.model, model.engine, model.env, model.devices]
         return Arm(name=NONE, method=NONE, digest=_digest(identity), lengths=[0])
     declared = model.drafters[drafter]
-    own, on_auto = (
-        declared.num_speculative_tokens,
-        _with(model, drafter, num_speculative_tokens=AUTO),
-    )
-    plan = plan_drafter(name, model if isinstance(own, int) else on_auto, drafter)
+    own, shelf = declared.num_speculative_tokens, Shelf()
+
+    def varied(**settings: Any) -> Plan:
+        return plan_drafter(name, _with(model, drafter, **settings), drafter, shelf)
+
+    plan = subject.plans[drafter]
+    on_auto = plan if own == AUTO else varied(num_speculative_tokens=AUTO)
+    if own is None:
+        plan = on_auto
     arm = Arm(
         name=drafter,
         method=declared.method or "unknown",
@@ -58,32 +74,26 @@ def plan_arm(config: Config, drafter: str, lengths: tuple[int, ...] | None) -> A
     if plan.speculation is None or plan.errors:
         return arm  # Its start will fail, and say why.
     if not lengths:
-        offered = plan_drafter(name, on_auto, drafter).speculation
+        offered = on_auto.speculation
         lengths = (*(offered.candidates if offered else ()), own if isinstance(own, int) else 0)
     arm.method = plan.speculation.method
     arm.speculative_config = plan.speculation.vllm_config
-    arm.changes = option_changes(plan_drafter(name, model, NONE), plan)
+    arm.changes = option_changes(subject.plans[NONE], plan)
     if any(lengths):
         arm.candidates = sorted({0, *lengths})
         # Length 0 drafts nothing, so at best it matches the baseline.
         arm.lengths = [*arm.candidates[1:], AUTO]
-        arm.needs_longer = _refused_alone(name, model, drafter, arm.candidates[1:-1])
+        # Some drafters limit the longest length, as to a multiple of their MTP layers.
+        arm.needs_longer = [
+            length
+            for length in arm.candidates[1:-1]
+            if varied(num_speculative_tokens=length, candidate_lengths=None).errors
+        ]
     else:
         arm.lengths = [plan.speculation.default_length]
     if arm.method == "suffix":
         arm.notes.append(_SUFFIX_NOTE)
     return arm
-
-
-def _refused_alone(name: str, model: Model, drafter: str, lengths: list[int]) -> list[int]:
-    """Some drafters limit the longest length, as to a multiple of their MTP layers."""
-    shelf = Shelf()
-
-    def refused(length: int) -> bool:
-        fixed = _with(model, drafter, num_speculative_tokens=length, candidate_lengths=None)
-        return bool(plan_drafter(name, fixed, drafter, shelf).errors)
-
-    return [length for length in lengths if refused(length)]
 
 
 def option_changes(baseline: Plan, arm: Plan) -> list[OptionChange]:

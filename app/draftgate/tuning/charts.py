@@ -22,7 +22,7 @@ class Point:
 
 
 @dataclass(frozen=True)
-class Series:
+class Trace:
     index: int
     name: str
     points: list[Point]
@@ -38,7 +38,7 @@ class Chart:
     concurrency: int
     x_ticks: list[tuple[float, Length]]
     y_ticks: list[tuple[float, float]]
-    series: list[Series]
+    series: list[Trace]
 
 
 def speedup_charts(results: Results) -> list[Chart]:
@@ -63,7 +63,7 @@ def speedup_charts(results: Results) -> list[Chart]:
     def y(value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - ticks[0]) / (ticks[-1] - ticks[0]), 1)
 
-    def series(index: int, name: str, concurrency: int) -> Series:
+    def series(index: int, name: str, concurrency: int) -> Trace:
         # Side by side, so that one drafter's spread does not hide another's.
         count = len(results.drafters)
         shift = (index - (count - 1) / 2) * min(10, slot * 0.7 / count)
@@ -72,7 +72,7 @@ def speedup_charts(results: Results) -> list[Chart]:
             if group := ratios.get((name, length), {}).get(concurrency):
                 mean = estimate([group]).value
                 points.append(Point(x(length, shift), y(mean), list(map(y, group)), length, mean))
-        return Series(index, name, points)
+        return Trace(index, name, points)
 
     return [
         Chart(
@@ -91,3 +91,6 @@ def _ticks(low: float, high: float) -> list[float]:
     step = step or math.ceil((high - low) / 8)
     first, last = math.floor((low - 1) / step - 0.1), math.ceil((high - 1) / step + 0.1)
     return [max(round(1 + step * index, 2), 0) for index in range(first, last + 1)]
+
+
+Series = Trace  # The released name.

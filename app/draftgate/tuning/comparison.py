@@ -1,25 +1,15 @@
 """Tells a numeric tie from a real divergence between two greedy outputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Literal
 
 from draftgate.tuning.results import Difference
+from draftgate.workloads.client import Output as Output
 
 # Logits in bfloat16 move in steps of 0.125 or 0.25, and a batch's shape shifts them by a step or
 # two. A lossy verifier soon takes a token that is several nats behind.
 DEFAULT_TOLERANCE = 0.5
 _EXCERPT = 40
-
-
-@dataclass(frozen=True)
-class Output:
-    tokens: list[int]
-    text: str
-    finish: str
-    """`length`, `stop`, `tool_calls` or `stop string`."""
-    top_logprobs: list[dict[int, float]] = field(default_factory=list)
-    """The likeliest tokens at each position. Only the baseline is asked for them."""
 
 
 def shared_length(one: Sequence[object], other: Sequence[object]) -> int:

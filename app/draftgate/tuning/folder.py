@@ -12,8 +12,8 @@ import msgspec
 from draftgate.config.schema import NONE
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.tuning.results import Results, read_results
-from draftgate.tuning.traffic import Screening
 from draftgate.tuning.verification import Recording
+from draftgate.workloads.traffic import Screening
 
 RESULTS, REPORT, CONFIG = "results.json", "report.html", "draftgate.yaml"
 _REFERENCE = "reference.json"

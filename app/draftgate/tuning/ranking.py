@@ -5,7 +5,6 @@ from statistics import geometric_mean
 
 from draftgate.config.schema import AUTO, NONE
 from draftgate.speculation.counters import Counters
-from draftgate.tuning.prompts import BUILT_IN_WARNING
 from draftgate.tuning.results import (
     SUFFIX_CACHE,
     Arm,
@@ -17,6 +16,7 @@ from draftgate.tuning.results import (
     Summary,
 )
 from draftgate.tuning.statistics import SMALLEST_DIFFERENCE, speedup, verdict
+from draftgate.workloads.prompts import BUILT_IN_WARNING
 
 _SHORT_ANSWER = 128
 _UNSTEADY = 1.4

@@ -4,15 +4,17 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from draftgate.config.schema import NONE
 from draftgate.errors import ConfigError
-from draftgate.speculation.counters import Counters
+from draftgate.speculation.setting import Length as Length
+from draftgate.workloads.measurements import Latency as Latency
+from draftgate.workloads.measurements import Measurement as Measurement
+from draftgate.workloads.measurements import Size as Size
 
 FORMAT_VERSION = 1
 SUFFIX_CACHE = "suffix_decoding_max_cached_requests"
-Length = int | Literal["auto"]
 
 
 class Hardware(BaseModel):
@@ -20,18 +22,6 @@ class Hardware(BaseModel):
     cores: int
     memory_bytes: int
     gpus: list[str]
-
-
-class Size(BaseModel):
-    """The work in one measurement. It is the same for every drafter and length."""
-
-    concurrency: int
-    requests: int
-    max_tokens: int
-    shortened: bool
-    """Whether `max_tokens` was lowered to fit the time."""
-    expected_seconds: float
-    """With no drafter."""
 
 
 class Workload(BaseModel):
@@ -47,29 +37,6 @@ class Workload(BaseModel):
     raw: bool
     tolerance: float
     sizes: list[Size] = []
-
-
-class Latency(BaseModel):
-    """Seconds, over the requests of one measurement."""
-
-    median: float
-    p95: float
-
-
-class Measurement(BaseModel):
-    """Those with the same concurrency and repeat ran the same prompts."""
-
-    length: Length
-    concurrency: int
-    repeat: int
-    requests: int
-    output_tokens: int = Field(gt=0)
-    seconds: float
-    tokens_per_second: float = Field(gt=0)
-    """Concurrency × tokens ÷ the requests' summed durations: the rate with every stream busy."""
-    time_to_first_token: Latency
-    time_per_output_token: Latency | None
-    counters: Counters
 
 
 class Difference(BaseModel):

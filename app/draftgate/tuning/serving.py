@@ -9,7 +9,7 @@ from urllib.parse import quote
 from draftgate.config.schema import Config, Server
 from draftgate.supervisor.child import GatewayProcess
 from draftgate.tuning.arms import only_model
-from draftgate.tuning.client import Client, connect
+from draftgate.workloads.client import Client, connect
 
 Result = TypeVar("Result")
 

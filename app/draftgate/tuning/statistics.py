@@ -6,10 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cache
 from itertools import accumulate
-from statistics import fmean, median, variance
+from statistics import fmean, variance
 from typing import Literal
 
-from draftgate.tuning.results import Estimate, Latency, Measurement
+from draftgate.tuning.results import Estimate, Measurement
+from draftgate.workloads.measurements import latency as latency
 
 # Engines run one after another, so the repeats cannot see drift between them.
 SMALLEST_DIFFERENCE = 1.05
@@ -91,7 +92,3 @@ def verdict(ratio: Estimate) -> Literal["faster", "tie", "slower"]:
     if ratio.high is not None and ratio.high < 1 and ratio.value <= 1 / SMALLEST_DIFFERENCE:
         return "slower"
     return "tie"
-
-
-def latency(seconds: Sequence[float]) -> Latency:
-    return Latency(median=median(seconds), p95=sorted(seconds)[math.ceil(0.95 * len(seconds)) - 1])

@@ -8,16 +8,17 @@ from pathlib import Path
 
 from draftgate.config.schema import AUTO, NONE, Config
 from draftgate.errors import DraftgateError
-from draftgate.tuning import confirmation, load, verification
+from draftgate.tuning import confirmation, verification
 from draftgate.tuning.arms import for_confirmation, for_sweep
-from draftgate.tuning.client import Client, State
 from draftgate.tuning.folder import Folder, FolderError, Reference
 from draftgate.tuning.progress import duration, say, seconds_left
-from draftgate.tuning.prompt_records import Prompt
 from draftgate.tuning.ranking import label
 from draftgate.tuning.results import Arm, Length, Results
 from draftgate.tuning.serving import log_path, served
-from draftgate.tuning.traffic import DEFAULT_MAX_TOKENS, Defaults, Request, screen, take
+from draftgate.workloads import load
+from draftgate.workloads.client import Client, State
+from draftgate.workloads.prompt_records import Prompt
+from draftgate.workloads.traffic import DEFAULT_MAX_TOKENS, Defaults, Request, screen, take
 
 _WARM_UP_TOKENS = 8
 

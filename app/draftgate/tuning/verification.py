@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from draftgate.errors import DraftgateError
-from draftgate.tuning.client import Body, Client, Refused, in_streams
 from draftgate.tuning.comparison import Output, compare, shared_length
 from draftgate.tuning.results import Difference, Length, Scenario, Verification
-from draftgate.tuning.traffic import Request, take
+from draftgate.workloads.client import Body, Client, Refused, in_streams
+from draftgate.workloads.traffic import Request, take
 
 ALONE, CONCURRENT, WARM_CACHE, STOP_STRINGS, JSON_SCHEMA = SCENARIOS = (
     "alone",

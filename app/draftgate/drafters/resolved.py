@@ -1,0 +1,72 @@
+"""A config with its checkpoints read: what `serve`, `check`, `tune` and `verify` work from."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from types import MappingProxyType
+
+from draftgate.config.schema import NONE, Config, Model
+from draftgate.drafters.checkpoint import Shelf
+from draftgate.drafters.devices import check_devices
+from draftgate.drafters.files import Unreadable
+from draftgate.drafters.findings import Finding, Report
+from draftgate.drafters.plan import Plan, check_target, name_drafter, plan_drafter
+from draftgate.drafters.resolve import open_target
+
+
+@dataclass(frozen=True)
+class ResolvedModel:
+    name: str
+    model: Model
+    plans: Mapping[str, Plan]
+    """By declared drafter, and for `none`."""
+    target_findings: tuple[Finding, ...]
+
+    @property
+    def declared_plans(self) -> dict[str, Plan]:
+        return {drafter: self.plans[drafter] for drafter in self.model.drafters}
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        plans = self.declared_plans.values() or [self.plans[NONE]]
+        about_drafters = (finding for plan in plans for finding in plan.findings)
+        return tuple(dict.fromkeys([*self.target_findings, *about_drafters]))
+
+
+@dataclass(frozen=True)
+class ResolvedConfig:
+    """Two are equal if they would serve alike, and so are their models."""
+
+    config: Config
+    """With every drafter named."""
+    models: Mapping[str, ResolvedModel]
+    device_findings: tuple[Finding, ...]
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        about_models = (finding for model in self.models.values() for finding in model.findings)
+        return (*about_models, *self.device_findings)
+
+
+def resolve_config(config: Config) -> ResolvedConfig:
+    """Blocks while it reads the checkpoints. One that cannot be read gives a warning."""
+
+    def resolve(name: str, model: Model) -> ResolvedModel:
+        shelf = Shelf()
+        return resolve_model(name, name_drafter(model, shelf), shelf)
+
+    # In threads, so that a silent hub is waited for once and not once a model.
+    with ThreadPoolExecutor(max_workers=8) as pool:
+        models = {m.name: m for m in pool.map(resolve, config.models, config.models.values())}
+    named = config.model_copy(update={"models": {name: m.model for name, m in models.items()}})
+    return ResolvedConfig(named, MappingProxyType(models), tuple(check_devices(named)))
+
+
+def resolve_model(name: str, model: Model, shelf: Shelf | None = None) -> ResolvedModel:
+    shelf, report = shelf or Shelf(), Report(f"models.{name}.model")
+    try:
+        check_target(open_target(model, model.drafter, shelf), report)
+    except Unreadable as failure:
+        report.unchecked(f"not checked: {failure}")
+    plans = {each: plan_drafter(name, model, each, shelf) for each in (*model.drafters, NONE)}
+    return ResolvedModel(name, model, MappingProxyType(plans), tuple(report.findings))

@@ -1,0 +1,92 @@
+"""What the supervisor and an engine process tell each other."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from draftgate.speculation.counters import Counters
+from draftgate.speculation.setting import Length, Setting
+
+STATS_ROUTE = "/draftgate/stats"
+LENGTH_ROUTE = "/draftgate/length"
+INTERPRETER_VARIABLE = "DRAFTGATE_TRITON_INTERPRETER"
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Speculation(Message):
+    """A drafter with everything filled in."""
+
+    method: str
+    """Our name for the method, which labels the metrics."""
+    learned: bool
+    """Whether drafts come from trained weights, so that accepting nothing means a fault."""
+    vllm_config: dict[str, Any]
+    """vLLM's `--speculative-config`, without the length."""
+    length: Length | None
+    """The length to start with. None leaves it to vLLM."""
+    default_length: int
+    """The checkpoint's or method's own length, used where `auto` cannot apply."""
+    candidates: tuple[int, ...] = ()
+    """The lengths that can be set live, ascending. Empty for a plain fixed length."""
+
+    @property
+    def setting(self) -> Setting:
+        return Setting.decide(self.length, self.default_length, self.candidates)
+
+
+class Launch(Message):
+    """All that an engine process needs to start."""
+
+    place: str
+    """The model's place in the config, for error messages."""
+    model: str
+    served_names: tuple[str, ...]
+    options: dict[str, Any]
+    drafter: str
+    speculation: Speculation | None
+    per_request_length: bool
+    metrics_window: float
+    cpu_share: int
+    """The number of engines that share this host's cores."""
+    socket: str
+    failure_file: str
+    """Where the engine writes a `StartFailure`."""
+
+
+class StartFailure(Message):
+    cause: str
+    bad_config: bool = False
+
+
+class LengthState(Message):
+    """How an engine sets its proposal length."""
+
+    setting: Length = 0
+    """What is in force, which differs from the config where `auto` cannot apply."""
+    candidates: tuple[int, ...] = ()
+    """The lengths that can be set live."""
+    current: int = 0
+    """The length chosen now, probes aside."""
+    gain_ratio: float | None = None
+    """`auto` only: tokens/s ÷ tokens/s at length 0 under the same load."""
+    notes: tuple[str, ...] = ()
+    """Warnings for the operator: why `auto` does not apply, or advice."""
+
+
+class LengthChange(Message):
+    length: Length
+
+
+class EngineStats(Message):
+    """The answer of `STATS_ROUTE`. Counts run from the engine's start."""
+
+    vllm_version: str
+    counters: Counters
+    progress: int
+    """Rises with every step that did work."""
+    unfinished_requests: int
+    dead: bool
+    length: LengthState
