@@ -24,11 +24,12 @@ python3 -m pip list --format=freeze --exclude draftgate | grep -E "==$version\$"
 python3 -m pip install --no-cache-dir --constraint /tmp/pins.txt /opt/draftgate
 rm /tmp/pins.txt
 
-# The base may lack bytecode, which only root can write: every process would compile these anew.
-# A few of their files are templates that do not compile.
-for package in vllm torch transformers; do
+# The base may lack bytecode, which only root can write: every process would compile it anew.
+# All that lies beside vLLM and torch, as their dependencies take as long to compile as they do.
+# A few files are templates that do not compile.
+for package in vllm torch; do
     folder=$(package_folder $package)
-    [[ -z $folder ]] || python3 -m compileall -qq -j 0 "$folder" || true
+    [[ -z $folder ]] || python3 -m compileall -qq -j 0 "$(dirname "$folder")" || true
 done
 
 groupadd --gid 10001 draftgate

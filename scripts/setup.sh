@@ -15,12 +15,14 @@ install() { .venv/bin/uv pip install --quiet --python .venv/bin/python "$@"; }
 
 echo "Installing torch and vLLM's CPU build. The first time takes a few minutes."
 # pip takes a CPU build of torch where it is set up to find one, and otherwise the usual build.
-if ! .venv/bin/pip install --no-deps "$(pin uv)" "$(pin torch)" >.venv/pip.log 2>&1; then
+if ! .venv/bin/pip install --no-deps --no-compile "$(pin uv)" "$(pin torch)" >.venv/pip.log 2>&1; then
     cat .venv/pip.log >&2
     exit 1
 fi
 # The usual build needs its CUDA libraries even on a CPU, and pins them itself.
 install "$(pin torch)"
-# Compiled now, or every engine start would do it again where bytecode is not written.
-install --compile-bytecode --no-deps --requirement requirements.lock
+install --no-deps --requirement requirements.lock
 install --no-deps --no-build-isolation --editable .
+# All of it, or every engine start would compile it again where bytecode is not written.
+# A few files are templates that do not compile.
+.venv/bin/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true

@@ -1,5 +1,6 @@
 """An engine process: `python -m draftgate.engine LAUNCH.json`."""
 
+import gc
 import os
 import sys
 import traceback
@@ -9,9 +10,9 @@ import uvloop
 from pydantic import ValidationError
 
 from draftgate import installed
-from draftgate.config.launch import Launch, StartFailure
 from draftgate.engine import cpu
 from draftgate.errors import ConfigError, DraftgateError
+from draftgate.messages.launch import Launch, StartFailure
 
 
 def main(launch: Launch) -> int:
@@ -20,9 +21,13 @@ def main(launch: Launch) -> int:
         options = launch.options
         if installed.is_cpu_build():
             options = cpu.apply_defaults(options, os.environ, launch.cpu_share)
+        # Collecting among the modules' objects would take a fifth of the import, and find nothing.
+        gc.disable()
         # Only now: torch reads its thread settings when it is imported.
         from draftgate.engine.server import serve
 
+        gc.freeze()
+        gc.enable()
         uvloop.run(serve(launch, options))
     except Exception as error:
         traceback.print_exc()

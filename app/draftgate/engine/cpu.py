@@ -8,6 +8,8 @@ from typing import Any
 
 import psutil
 
+from draftgate.engine import forking
+
 _KV_CACHE_BYTES = 4 * 2**30
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 
@@ -28,6 +30,7 @@ def apply_defaults(
             environ.setdefault("NUMBA_NUM_THREADS", environ["OMP_NUM_THREADS"].split(",")[0])
             # Spinning threads gain little, and collapse as soon as anything else wants a core.
             environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+            environ.setdefault(forking.METHOD, "fork")
     if not options.keys() & {"compilation_config", "optimization_level"}:
         # Compiling adds minutes to every start.
         defaults["enforce_eager"] = True

@@ -1,5 +1,6 @@
 """AsyncLLMEngine behind vLLM's own OpenAI app, on a Unix socket."""
 
+import socket
 from argparse import Namespace
 from typing import Any
 
@@ -8,16 +9,19 @@ from vllm.engine.async_llm_engine import AsyncLLMEngine
 from vllm.logger import configure_logging_from_args
 from vllm.usage.usage_lib import UsageContext
 
-from draftgate.config.launch import Launch
-from draftgate.engine import compat, support
+from draftgate import installed
+from draftgate.engine import compat, forking, support
 from draftgate.engine.control import control_routes, mount_first
-from draftgate.engine.lengths import Lengths
+from draftgate.engine.lengths import LengthControl
 from draftgate.engine.options import check_speculative_keys, parse_options
 from draftgate.engine.stats import Tally
 from draftgate.errors import ConfigError, DraftgateError
+from draftgate.messages.launch import Launch
 
 
 async def serve(launch: Launch, options: dict[str, Any]) -> None:
+    if forks := installed.is_cpu_build() and forking.requested():
+        forking.inspect_models_in_place()
     compat.cli_env_setup()
     # One Namespace serves engine and app: vLLM writes the reasoning parser into it.
     args = _arguments(launch, options)
@@ -25,9 +29,9 @@ async def serve(launch: Launch, options: dict[str, Any]) -> None:
     support.require_method(launch.speculation.method if launch.speculation else "")
     _, sock = compat.setup_server(args, reuse_port=False)
 
-    lengths, tally = Lengths(launch), Tally()
+    lengths, tally = LengthControl(launch), Tally()
     lengths.prepare(args)
-    engine = _start_engine(args, tally)
+    engine = _start_engine(args, tally, sock, forks)
     try:
         await engine.reset_mm_cache()
         await lengths.attach(engine)
@@ -70,11 +74,14 @@ def _arguments(launch: Launch, options: dict[str, Any]) -> Namespace:
     return args
 
 
-def _start_engine(args: Namespace, tally: Tally) -> Any:
+def _start_engine(args: Namespace, tally: Tally, sock: socket.socket, forks: bool) -> Any:
     engine_args = AsyncEngineArgs.from_cli_args(args)
     context = UsageContext.OPENAI_API_SERVER
+    config = engine_args.create_engine_config(usage_context=context)
+    if forks:
+        forking.fork_engine_core(sock, multimodal=config.model_config.is_multimodal_model)
     return AsyncLLMEngine.from_vllm_config(
-        vllm_config=engine_args.create_engine_config(usage_context=context),
+        vllm_config=config,
         usage_context=context,
         stat_loggers=[tally.logger],
         enable_log_requests=engine_args.enable_log_requests,
