@@ -47,6 +47,11 @@ def is_alive(process):
     return False
 
 
+def torch_address(process):
+    """Where it has loaded torch. A fork keeps the place, and a new interpreter draws its own."""
+    return next(m.addr for m in process.memory_maps(grouped=False) if "libtorch_cpu" in m.path)
+
+
 class Metrics:
     def __init__(self, text):
         self.text = text

@@ -154,6 +154,16 @@ def test_a_fallback_a_failed_swap_and_warnings_are_spelled_out(page):
     expect(page.locator("article .note")).to_contain_text(notes)
 
 
+@pytest.mark.parametrize(
+    ("state", "now"), [("ready", "is serving now"), ("failed", "then select a drafter")]
+)
+def test_the_last_error_says_when_and_what_happened_and_what_follows(page, state, now):
+    error = {"last_error": "signal 9", "last_error_summary": "The engine crashed."}
+    Gateway([model(state=state, last_error_time=1_751_000_000, **error)]).open(page)
+    for words in ("2025", "The engine crashed.", now, "Cause: signal 9"):
+        expect(page.locator("article .note")).to_contain_text(words)
+
+
 def test_names_and_errors_stay_text(page):
     texts = dict.fromkeys(["name", "drafter", "last_error", "vllm_version"], MARKUP)
     Gateway([model(**texts, aliases=[MARKUP], warnings=[MARKUP])]).open(page)

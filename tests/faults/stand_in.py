@@ -133,6 +133,8 @@ def start():
         subprocess.Popen(["sleep", "600"])
     if "journal" in options:
         note(options["journal"], "begin")
+    if "holds_open" in options:
+        os.open(options["holds_open"], os.O_RDONLY)
     time.sleep(options.get("load_seconds", 0))
     while "wait_for" in options and not Path(options["wait_for"]).exists():
         time.sleep(0.02)

@@ -103,6 +103,8 @@ def test_a_frozen_engine_leaves_metrics_working_and_is_restarted():
         assert gateway.metrics().get("draftgate_engine_up") == 1
         assert ask(gateway).is_success
         assert gateway.model()["restarts"]["stall"] == 1
+        summary = "The engine stopped making progress while serving with no drafter."
+        assert gateway.model()["last_error_summary"] == summary
 
 
 def test_an_engine_that_keeps_failing_comes_back_without_its_drafter(tmp_path):
@@ -115,6 +117,7 @@ def test_an_engine_that_keeps_failing_comes_back_without_its_drafter(tmp_path):
         assert (view["drafter"], view["selected_drafter"], view["fallback"]) == ("none", "first", 1)
         assert view["restarts"]["crash"] == 3
         assert "bad weights" in view["last_error"]
+        assert view["last_error_summary"] == "The engine could not start with the drafter 'first'."
         assert gateway.metrics().get("draftgate_drafter_fallback") == 1
         wait_for(lambda: "serving without a drafter" in gateway.log)
 

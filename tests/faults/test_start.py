@@ -33,6 +33,17 @@ def test_a_start_that_hangs_ends_at_its_deadline():
         assert "start_timeout" in gateway.log
 
 
+def test_a_download_that_outlasts_the_deadline_is_named_with_the_remedy(tmp_path):
+    blobs = tmp_path / "models--org--big" / "blobs"
+    blobs.mkdir(parents=True)
+    (blobs / "done").write_bytes(bytes(2_000_000))
+    (blobs / "a.incomplete").write_bytes(bytes(1_000_000))
+    engine = {"holds_open": str(blobs / "a.incomplete"), "load_seconds": 600}
+    with serve(engine=engine, start_timeout=4, wait=None) as gateway:
+        assert gateway.process.wait(30) == 1
+        assert "it was still downloading org/big (3 MB so far). Raise it, or" in gateway.log
+
+
 def test_an_engine_that_dies_on_its_first_request_never_turns_ready():
     with serve(engine={"always": "core_dies"}, wait=None) as gateway:
         assert gateway.process.wait(30) == 1

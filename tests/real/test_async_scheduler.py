@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness import environment, serve, wait_for
+from tests.harness import environment, serve, torch_address, wait_for
 from tests.real.cycle import KEEP_ASYNC
 from tests.tiny import FIVE, expected_counts, greedy_text
 
@@ -38,7 +38,8 @@ def gateway(record):
     (record.parent / "sitecustomize.py").write_text(KEEP_ASYNC + SITE.format(record=str(record)))
     path = ":".join(filter(None, [str(record.parent), environment().get("PYTHONPATH")]))
     model = FIVE["dspark"].model(candidate_lengths=[0, 1, 3]) | {"per_request_length": True}
-    with serve({"models": {"tiny": model}}, env={"PYTHONPATH": path}) as served:
+    env = {"PYTHONPATH": path, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # as on GPUs
+    with serve({"models": {"tiny": model}}, env=env) as served:
         yield served
 
 
@@ -48,6 +49,10 @@ def write(gateway, prompt, max_tokens, **fields):
 
 def total(gateway, name):
     return gateway.metrics().get(f"draftgate_{name}_total")
+
+
+def test_a_user_who_asks_for_spawn_gets_a_new_interpreter(gateway):
+    assert torch_address(gateway.engine_core()) != torch_address(gateway.engines()[0])
 
 
 def test_auto_measures_overlapping_steps_and_keeps_the_greedy_text(gateway, record):

@@ -9,6 +9,7 @@ from safetensors.numpy import save_file
 
 from tests.harness import is_alive, serve, wait_for
 from tests.tiny import checkpoint, greedy_text
+from tests.unit import mock_hub
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
@@ -80,3 +81,27 @@ def test_a_failed_start_ends_with_its_cause_and_the_log(flags, status, cause):
         said, where = gateway.log.splitlines()[-2:]
         assert cause in said
         assert "Traceback" in Path(where.removeprefix("  Engine log: ")).read_text()
+
+
+def test_a_mistyped_model_is_named_at_once_and_again_as_the_likely_cause(monkeypatch, tmp_path):
+    with mock_hub.serving(monkeypatch, tmp_path), serve(None, "org/typo", wait=None) as gateway:
+        assert gateway.process.wait(300) == 1
+        before, after = gateway.log.split("loading with drafter")
+        assert "the hub has no such repository. Check the spelling" in before
+        assert "Likely cause: org/typo is no folder here, and the hub has no such" in after
+
+
+def test_a_long_download_shows_and_a_drafter_that_fails_to_load_is_named(monkeypatch, tmp_path):
+    head = checkpoint("eagle3")
+    line = (checkpoint("target"), *SMALL, "--spec-model", "org/head")
+    with mock_hub.serving(monkeypatch, tmp_path) as hub:
+        files = hub.publish("org/head", json.loads((head / "config.json").read_text()))
+        files["model.safetensors"] = (head / "model.safetensors").read_bytes()[:-1]
+        hub.finishing.clear()
+        with serve(None, *line, wait=None) as gateway:
+            wait_for(lambda: "downloading org/head (" in gateway.log, timeout=200)
+            hub.finishing.set()
+            assert gateway.process.wait(300) == 1
+            cause, advice, _ = gateway.log.splitlines()[-3:]
+            assert "SafetensorError" in cause
+            assert "It failed in the drafter 'eagle3' (org/head): download it again" in advice

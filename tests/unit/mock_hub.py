@@ -1,5 +1,6 @@
-"""The hub's file route on loopback, with its status codes and error headers."""
+"""The hub's files and listings on loopback, with its status codes and error headers."""
 
+import hashlib
 import json
 import re
 import threading
@@ -10,6 +11,7 @@ from urllib.parse import unquote
 from tests.unit.checkpoints import header
 
 WEIGHTS = b"\0" * 100_000
+COMMIT = "c0" * 20
 
 
 class Hub(ThreadingHTTPServer):
@@ -24,6 +26,8 @@ class Hub(ThreadingHTTPServer):
         self.status = None
         self.answering = threading.Event()
         self.answering.set()
+        self.finishing = threading.Event()  # whole weights stop halfway until it is set
+        self.finishing.set()
 
     def publish(self, repo, config, tensors=None, revision="main", folder=""):
         files = self.files.setdefault(repo, {}).setdefault(revision, {})
@@ -40,9 +44,12 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         hub.answering.wait(30)
+        if listing := re.match("/api/models/([^/]+/[^/?]+)(/tree/)?", self.path):
+            return self.describe(*listing.groups())
         repo, revision, name = map(
             unquote, re.match("/(.+)/resolve/(.+?)/(.+)", self.path).groups()
         )
+        revision = "main" if revision == COMMIT else revision
         hub.requests.append((repo, name))
         if hub.status:
             return self.answer(hub.status)
@@ -57,7 +64,21 @@ class Handler(BaseHTTPRequestHandler):
         if hub.honours_ranges and self.headers["Range"]:
             first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
             return self.answer(206, data[first : last + 1])
-        return self.answer(200, data)
+        stamps = {"ETag": hashlib.sha1(data).hexdigest(), "X-Repo-Commit": COMMIT}
+        return self.answer(200, data, **stamps)
+
+    do_HEAD = do_GET
+
+    def describe(self, repo, tree):
+        if repo not in self.server.files:
+            return self.answer(401)
+        files = self.server.files[repo]["main"]
+        entries = [
+            {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for name, data in files.items()
+        ]
+        about = {"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+        return self.answer(200, json.dumps(entries if tree else about).encode())
 
     def answer(self, status, body=b"", **headers):
         self.server.sent += len(body)
@@ -65,7 +86,11 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body)
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2])
+            if status == 200 and self.path.endswith(".safetensors"):
+                self.server.finishing.wait(300)
+            self.wfile.write(body[len(body) // 2 :])
 
     def log_message(self, *_):
         pass
@@ -86,4 +111,5 @@ def serving(monkeypatch, home):
             yield hub
         finally:
             hub.answering.set()
+            hub.finishing.set()
             hub.shutdown()

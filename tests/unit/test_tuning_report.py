@@ -127,3 +127,13 @@ def test_the_table_has_a_row_for_each_setting():
         ("4", "2.00×", "faster"),
         ("auto", "0.50×", "slower"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("speeds", "told"), [([90, 102, 113], True), ([50, 51, 49], False), ([200, 201, 199], False)]
+)
+def test_only_a_tie_with_no_drafter_is_followed_by_the_ways_to_settle_it(speeds, told):
+    results = concluded(run_of(arm("my drafter", {2: speeds})))
+    for text in (tune_table(results), render_report(results, "")):
+        assert ("--repeats 6" in text) == ("--spec-tokens auto" in text) == told
+    assert ("--drafter 'my drafter'" in tune_table(results)) == told

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Level = Literal["error", "warning", "note"]
+UNREAD = "not checked: "
+"""Begins the warning about a checkpoint that cannot be read."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,9 @@ class Report:
         """A warning that leaves the fit unknown."""
         self.complete = False
         self.warning(message)
+
+    def unread(self, failure: Exception) -> None:
+        self.unchecked(f"{UNREAD}{failure}")
 
     def note(self, message: str) -> None:
         self._add("note", message)

@@ -48,7 +48,7 @@ def plan_drafter(name: str, model: Model, drafter: str, shelf: Shelf | None = No
 
     if known.learned:
         if resolved.target_failure:
-            about_target.unchecked(f"not checked: {resolved.target_failure}")
+            about_target.unread(resolved.target_failure)
         elif resolved.target and check_target(resolved.target, about_target) and draft:
             pair = Pairing(method, resolved.target, draft, resolved.engine, resolved.keys)
             check_fit(pair, report)

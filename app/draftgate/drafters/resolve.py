@@ -159,7 +159,7 @@ class Resolution:
         try:
             return self._shelf.open(source, self.engine, self.env, revision, subfolder)
         except Unreadable as failure:
-            self._report.unchecked(f"not checked: {failure}")
+            self._report.unread(failure)
             return None
 
     def _settle_method(self) -> None:

@@ -67,6 +67,6 @@ def resolve_model(name: str, model: Model, shelf: Shelf | None = None) -> Resolv
     try:
         check_target(open_target(model, model.drafter, shelf), report)
     except Unreadable as failure:
-        report.unchecked(f"not checked: {failure}")
+        report.unread(failure)
     plans = {each: plan_drafter(name, model, each, shelf) for each in (*model.drafters, NONE)}
     return ResolvedModel(name, model, MappingProxyType(plans), tuple(report.findings))

@@ -26,6 +26,7 @@ def figures(supervisor: Supervisor) -> views.Figures:
 def model_view(fleet: Fleet, supervisor: Supervisor) -> views.ModelView:
     choice, length, engine = supervisor.choice, supervisor.length, supervisor.engine
     doubts = [str(f) for f in choice.plan.findings if f.level != "note"] if choice else []
+    incident = supervisor.last_incident
     to_wall_clock = time.time() - time.monotonic()
     return views.ModelView(
         name=supervisor.name,
@@ -45,6 +46,8 @@ def model_view(fleet: Fleet, supervisor: Supervisor) -> views.ModelView:
         vllm_version=engine.stats.value.vllm_version if engine and engine.stats.value else None,
         warnings=[*supervisor.warnings, *doubts],
         last_error=str(supervisor.last_error) if supervisor.last_error else None,
+        last_error_summary=incident.summary if incident else None,
+        last_error_time=incident.time if incident else None,
         last_swap=_swap_view(supervisor.last_swap) if supervisor.last_swap else None,
         figures=figures(supervisor),
         history=[

@@ -66,6 +66,9 @@ class ModelView(BaseModel):
     vllm_version: str | None
     warnings: list[str]
     last_error: str | None
+    last_error_summary: str | None = None
+    """What was going on, in a sentence."""
+    last_error_time: float | None = None
     last_swap: SwapView | None
     figures: Figures
     history: list[Moment]

@@ -18,6 +18,8 @@ def admit(resolved: ResolvedConfig, *, skip_check: bool) -> None:
     for each in resolved.models.values():
         selected = each.model.drafter
         plan = each.plans[selected]
+        # vLLM has the last word on the target, but only after its import.
+        _sift((f for f in each.target_findings if f not in plan.findings), waived=True)
         blocking += _sift(plan.findings, waived=skip_check and can_run(selected, plan))
         for drafter, other in each.declared_plans.items():
             for error in other.errors if drafter != selected else ():

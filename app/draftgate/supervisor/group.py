@@ -58,6 +58,13 @@ class ProcessGroup:
                 total += sum(member.cpu_times()[:4])
         return total
 
+    def open_files(self) -> list[Path]:
+        files = []
+        for member in self._members():
+            with contextlib.suppress(psutil.Error):
+                files += [Path(file.path) for file in member.open_files()]
+        return files
+
     def stop(self, grace: float) -> None:
         """Blocks until all are gone: asked first, killed after `grace` seconds."""
         self._signal(signal.SIGTERM)

@@ -14,6 +14,7 @@ _DECORATION = re.compile(
     r"\x1b\[[0-9;]*[A-Za-z]|\(\w+ pid=\d+\) |(DEBUG|INFO|WARNING|ERROR) [\d-]+ [\d:]+ \[[^]]*\] "
 )
 _EXCEPTION = re.compile(r"(?:\[rank\d+\]: )?([\w.]*(?:Error|Exception)(?:: .*)?)")
+_DRAFTER_FRAME = re.compile(r'File ".*/vllm/(.*/spec_decode/|config/speculative\.py)')
 # These only say that another process failed.
 _ECHOES = re.compile(r"initialization failed|EngineDeadError|See (root cause|stack trace)")
 
@@ -65,6 +66,11 @@ def root_cause(log: Path, since: int) -> str | None:
         if (match := _EXCEPTION.fullmatch(line)) and not is_echo(line):
             return match[1][:600]
     return None
+
+
+def failed_in_drafter(log: Path) -> bool:
+    """Whether a traceback at the log's end runs through vLLM's code for drafters."""
+    return any(map(_DRAFTER_FRAME.match, _tail(log, 2**16)))
 
 
 def is_echo(message: str) -> bool:

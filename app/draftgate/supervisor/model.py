@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from draftgate.config.schema import NONE, Model
+from draftgate.drafters.findings import Finding
 from draftgate.drafters.plan import Plan
 from draftgate.drafters.resolved import ResolvedModel, resolve_model
 from draftgate.messages.launch import LengthState
 from draftgate.speculation.setting import Length
+from draftgate.supervisor import incidents
 from draftgate.supervisor.gate import Gate, Reason
+from draftgate.supervisor.incidents import Incident
 from draftgate.supervisor.ledger import Labels, Ledger
 from draftgate.supervisor.lifecycle import State as State
 from draftgate.supervisor.lifecycle import check_change
@@ -48,10 +51,11 @@ class Supervisor:
         """The operator's choice, which `choice` departs from after a fallback."""
         self.choice: Choice | None = None
         self.restarts = {"crash": 0, "stall": 0, "swap": 0}
-        self.last_error: StartError | None = None
+        self.last_incident: Incident | None = None
         self.last_swap: Swap | None = None
         self.cards: dict[str, dict[str, Any]] = {}
         self._state: State = "starting"
+        self._doubts: tuple[Finding, ...] = ()
         self._starter = starter
         self._started: Started | None = None
         self._swap_asked = asyncio.Event()
@@ -61,6 +65,10 @@ class Supervisor:
     @property
     def state(self) -> State:
         return self._state
+
+    @property
+    def last_error(self) -> StartError | None:
+        return self.last_incident.error if self.last_incident else None
 
     @property
     def engine(self) -> EngineProcess | None:
@@ -112,12 +120,13 @@ class Supervisor:
     async def run(self, resolved: ResolvedModel | None = None) -> None:
         resolved = resolved or await asyncio.to_thread(resolve_model, self.name, self.model)
         self.model, self.selected = resolved.model, resolved.model.drafter
+        self._doubts = resolved.target_findings
         self.plans = {**resolved.plans, **self.plans}  # Any that a caller gave beforehand stand.
         self.choice = Choice(self.selected, self.plans[self.selected])
         try:
             # No second try here: an operator is waiting for the cause.
-            if error := await self._start(self.choice):
-                self._give_up(error)
+            if await self._start(self.choice):
+                self._give_up()
             while True:
                 await self._next_event()
                 if self._swap_asked.is_set():
@@ -146,8 +155,8 @@ class Supervisor:
         try:
             started = await self._starter.start(self.name, self.model, choice)
         except StartError as error:
-            self.last_error = error
-            return error
+            self.last_incident = incidents.at_start(error, self.model.model, choice, self._doubts)
+            return self.last_error
         self._started, self.choice, self.cards = started, choice, started.cards
         self._ready_since = time.monotonic()
         self.ledger.open(Labels(choice.drafter, choice.method), self._ready_since)
@@ -165,16 +174,15 @@ class Supervisor:
         self._become("ready")
         self.gate.open(engine)
 
-    def _give_up(self, error: StartError) -> None:
+    def _give_up(self) -> None:
         self._become("failed")
-        self.last_error = error
         self.gate.refuse("model_failed", "could not be started. The server's log says why", 60)
 
     async def _stop(self, engine: EngineProcess) -> None:
         self._started = None
         if engine.fault.done():
             fault = engine.fault.result()
-            self.last_error = StartError(fault, engine.log)
+            self.last_incident = incidents.in_service(StartError(fault, engine.log), engine.drafter)
             log.error("%s: engine %s: %s", self.name, fault.reason, self.last_error)
         # Before the signal: vLLM would end the streams as if they were complete.
         self.gate.interrupt(Reason.ENGINE_LOST)
@@ -207,7 +215,7 @@ class Supervisor:
             self._failures, failed_starts, reason = self._failures + 1, failed_starts + 1, "crash"
             # An engine that starts and later dies is always worth another start.
             if self.choice.drafter == NONE and failed_starts >= self.model.max_restarts:
-                return self._give_up(error)
+                return self._give_up()
             log.error("%s: restart failed: %s", self.name, error)
 
     async def _swap(self) -> None:
@@ -235,7 +243,7 @@ class Supervisor:
         if engine:
             await self._bring_back("swap")
         else:
-            self._give_up(error)
+            self._give_up()
         assert self.choice
         serving = f"the drafter '{self.choice.drafter}'" if self.engine else "nothing"
         return self._fail_swap(swap, f"it did not start, and {serving} serves now. Cause: {error}")

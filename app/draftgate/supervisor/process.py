@@ -18,7 +18,7 @@ from draftgate.errors import DraftgateError
 from draftgate.messages.launch import LENGTH_ROUTE, STATS_ROUTE, EngineStats, Launch, StartFailure
 from draftgate.polling import Polled
 from draftgate.speculation.counters import Counters
-from draftgate.supervisor import logs
+from draftgate.supervisor import downloads, logs
 from draftgate.supervisor.group import ProcessGroup
 from draftgate.supervisor.watchdog import Watchdog
 
@@ -70,6 +70,9 @@ class EngineProcess:
     async def listening(self) -> None:
         while not (self._socket.exists() and await self.stats.refresh(5)):
             await asyncio.sleep(_TICK)
+
+    async def downloading(self) -> str | None:
+        return await asyncio.to_thread(lambda: downloads.under_way(self._group.open_files()))
 
     def begin_service(
         self,

@@ -55,8 +55,10 @@ class Started:
 
 
 class StartError(DraftgateError):
-    def __init__(self, fault: Fault, engine_log: Path | None) -> None:
-        super().__init__(fault.cause + (f"\n  Engine log: {engine_log}" if engine_log else ""))
+    def __init__(self, fault: Fault, engine_log: Path | None, advice: str | None = None) -> None:
+        lines = [fault.cause, advice, engine_log and f"Engine log: {engine_log}"]
+        super().__init__("\n  ".join(filter(None, lines)))
+        self.fault, self.engine_log = fault, engine_log
         self.exit_status = 2 if fault.bad_config else 1
 
 
@@ -130,10 +132,12 @@ async def _watch_start(engine: EngineProcess, name: str, timeout: float, choice:
         while not any(future.done() for future in pending):
             elapsed = time.monotonic() - began
             if elapsed >= timeout:
-                cause = f"not ready within start_timeout ({timeout:g} s). Raise it if that is short"
-                raise StartError(Fault("stall", cause), engine.log)
+                raise StartError(_too_late(timeout, await engine.downloading()), engine.log)
             if elapsed >= _PROGRESS_SECONDS:
-                doing = logs.last_line(engine.log) or "importing vLLM"
+                if download := await engine.downloading():
+                    doing = f"{download}. Later starts read it from the cache"
+                else:
+                    doing = logs.last_line(engine.log) or "importing vLLM"
                 log.info("%s: loading, %.0f s: %s", name, elapsed, doing)
             # Less often as a long load goes on.
             pause = min(max(_PROGRESS_SECONDS, min(30, elapsed / 5)), timeout - elapsed)
@@ -146,6 +150,14 @@ async def _watch_start(engine: EngineProcess, name: str, timeout: float, choice:
         return warming.result()
     finally:
         warming.cancel()
+
+
+def _too_late(timeout: float, download: str | None) -> Fault:
+    late = f"not ready within start_timeout ({timeout:g} s)"
+    if download:
+        remedy = "Raise it, or fetch the model first with `hf download`. Finished files are kept"
+        return Fault("stall", f"{late}: it was still {download}. {remedy}")
+    return Fault("stall", f"{late}. Raise it if that is short")
 
 
 async def _warm(engine: EngineProcess, name: str, choice: Choice) -> Started:

@@ -1,5 +1,6 @@
 """Chooses the winner from recorded measurements."""
 
+import shlex
 from collections.abc import Collection, Iterable
 from statistics import geometric_mean
 
@@ -233,6 +234,20 @@ def _why_none(ranked: list[Summary]) -> str:
     worthwhile = (best.speedup.high or best.speedup.value) >= SMALLEST_DIFFERENCE
     advice = " More --repeats may settle it." if worthwhile else ""
     return f"No drafter clearly beats none. {closest}: a tie.{advice}"
+
+
+def after_a_tie(results: Results) -> list[str]:
+    """What to do next where `none` is recommended although a drafter may be as fast."""
+    close = [row for row in results.summary if row.eligible and row.verdict != "slower"]
+    if not (close and results.recommendation and results.recommendation.drafter == NONE):
+        return []
+    best = max(close, key=lambda row: row.speedup.value)
+    return [
+        "The written config serves with no drafter. To measure more, run the same command with "
+        f"--repeats {2 * results.workload.repeats}: what is measured is kept. To let live traffic "
+        f"decide, serve it with --drafter {shlex.quote(best.drafter)} --spec-tokens auto, and "
+        "watch the gain ratio."
+    ]
 
 
 def _wins_somewhere(results: Results, ranked: list[Summary]) -> list[str]:

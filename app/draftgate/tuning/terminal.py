@@ -7,6 +7,7 @@ from draftgate.config.schema import NONE
 from draftgate.tuning.confirmation import tried
 from draftgate.tuning.progress import printable
 from draftgate.tuning.ranking import (
+    after_a_tie,
     against_baseline,
     baseline_speed,
     cautions_of_method,
@@ -60,7 +61,7 @@ def tune_table(results: Results) -> str:
             lines.append(f"Its candidate lengths: {', '.join(map(str, winner.candidate_lengths))}.")
         if winner.ties:
             lines.append(tied_with(winner))
-        lines += winner.cautions
+        lines += winner.cautions + after_a_tie(results)
     return printable("\n".join([*lines, *cautions_of_method(results)]))
 
 

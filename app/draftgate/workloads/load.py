@@ -65,8 +65,9 @@ class Streams:
         def count(tokens: int) -> None:
             self._tokens[number] = tokens
 
+        progress = {"progress": count} if self._live else {}
         try:
-            timing = await self._client.time(request.body, count if self._live else None)
+            timing = await self._client.time(request.body, **progress)
         except DraftgateError as error:
             raise type(error)(f"the prompt at {request.place}: {error}") from error
         count(timing.tokens)

@@ -1,0 +1,52 @@
+"""An engine's failure in an operator's words: what happened, and what to try."""
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from draftgate.config.schema import NONE
+from draftgate.drafters.findings import UNREAD, Finding
+from draftgate.supervisor import logs
+from draftgate.supervisor.starter import Choice, StartError
+
+
+@dataclass(frozen=True)
+class Incident:
+    summary: str
+    error: StartError
+    time: float = field(default_factory=time.time)
+
+
+def in_service(error: StartError, drafter: str) -> Incident:
+    did = "stopped making progress" if error.fault.reason == "stall" else "crashed"
+    return Incident(f"The engine {did} while serving {_with(drafter)}.", error)
+
+
+def at_start(error: StartError, target: str, choice: Choice, doubts: Iterable[Finding]) -> Incident:
+    """`doubts` are the check's findings about the target."""
+    advice = _advice(error, target, choice, [*doubts, *choice.plan.findings])
+    advised = StartError(error.fault, error.engine_log, advice)
+    return Incident(f"The engine could not start {_with(choice.drafter)}.", advised)
+
+
+def _advice(error: StartError, target: str, choice: Choice, findings: list[Finding]) -> str | None:
+    speculation, cause = choice.plan.speculation, error.fault.cause
+    if error.fault.bad_config or error.fault.reason == "stall" or not error.engine_log:
+        return None  # These name their own remedy.
+    checkpoint = speculation and speculation.vllm_config.get("model")
+    # transformers blames the network for a mistyped name, where the check has the hub's answer.
+    if cause.startswith("OSError") or any(name in cause for name in (target, checkpoint) if name):
+        for finding in findings:
+            if finding.message.startswith(UNREAD):
+                return f"Likely cause: {finding.message.removeprefix(UNREAD)}"
+    if not speculation or not speculation.learned:
+        return None
+    drafter = f"the drafter '{choice.drafter}'" + (f" ({checkpoint})" if checkpoint else "")
+    remedy = "download it again, or see `draftgate recipes` for one that fits"
+    if logs.failed_in_drafter(error.engine_log):
+        return f"It failed in {drafter}: {remedy}. To serve without it, select the drafter `none`."
+    return f"If it starts with the drafter `none`, the fault lies with {drafter}: {remedy}."
+
+
+def _with(drafter: str) -> str:
+    return "with no drafter" if drafter == NONE else f"with the drafter '{drafter}'"
