@@ -14,7 +14,7 @@ run: setup
 	@exec $(BIN)/draftgate serve HuggingFaceTB/SmolLM2-135M-Instruct --drafter ngram $(ARGS)
 
 test: setup
-	$(BIN)/pytest -m "not (slow or latest_only or package or deploy)" $(ARGS)
+	$(BIN)/pytest -m "not (slow or latest_only or package or deploy)" -n 2 --dist loadfile $(ARGS)
 
 test-slow: setup
 	$(BIN)/pytest -m "slow and not latest_only" $(ARGS)

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness import serve, wait_for
+from tests.harness import serve, torch_address, wait_for
 from tests.tiny import FIVE, expected_counts, greedy_text
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest]
@@ -16,7 +16,7 @@ TOTALS = ("draft_tokens", "decode_steps", "decode_tokens", "allowed_draft_tokens
 @pytest.fixture(scope="module")
 def gateway():
     model = FIVE["eagle3"].model(candidate_lengths=CANDIDATES) | {"per_request_length": True}
-    with serve({"models": {"tiny": model}}) as served:
+    with serve({"server": {"metrics_window": 5}, "models": {"tiny": model}}) as served:
         yield served
 
 
@@ -47,6 +47,19 @@ def test_auto_is_the_default_and_keeps_the_greedy_text_and_gives_a_gain_ratio(ga
     assert wait_for(lambda: gateway.metrics().get("draftgate_proposal_gain_ratio")) > 0
     assert gateway.model()["current_length"] in CANDIDATES
     assert not [warning for warning in gateway.model()["warnings"] if "length" in warning]
+
+
+def test_the_gain_ratio_looks_back_as_far_as_metrics_window(gateway):
+    def gain():
+        return gateway.metrics().get("draftgate_proposal_gain_ratio")
+
+    wait_for(lambda: gateway.text("abc", 40) and gain(), timeout=120)
+    wait_for(lambda: gain() is None, timeout=20)
+
+
+def test_a_cpu_engine_forks_its_core_instead_of_importing_vllm_again(gateway):
+    [engine], core = gateway.engines(), gateway.engine_core()
+    assert torch_address(core) == torch_address(engine)
 
 
 def test_each_candidate_applies_at_once_with_no_restart(gateway):

@@ -36,17 +36,6 @@ def assert_serves_at(gateway, length):
     assert gateway.metrics().get("draftgate_proposal_gain_ratio") is None
 
 
-def test_the_gain_ratio_looks_back_as_far_as_metrics_window():
-    config = {"server": {"metrics_window": 3}, "models": {"tiny": FIVE["eagle3"].model()}}
-    with serve(config) as gateway:
-
-        def gain():
-            return gateway.metrics().get("draftgate_proposal_gain_ratio")
-
-        wait_for(lambda: gateway.text("abc", 40) and gain())
-        wait_for(lambda: gain() is None, timeout=20)
-
-
 @pytest.mark.latest
 def test_with_the_users_own_scheduler_it_serves_at_the_default_length_and_says_why():
     model = FIVE["eagle3"].model()

@@ -1,18 +1,22 @@
 """Each drafter through the gateway on real vLLM. Expected values come from `tests.tiny.oracle`."""
 
 import contextlib
+import functools
 import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 
 from tests.harness import OTHER_VLLM, Gateway, Metrics, serve, wait_for
+from tests.real import verifying
 from tests.real.cycle import Cycle, off
 from tests.tiny import ENGINE, FIVE, Counts, Pair, checkpoint, expected_counts, greedy_text
 from tests.tiny.oracle import SUFFIX_SETTINGS
+from tests.tiny.pairs import ONE_THREAD
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
@@ -34,6 +38,7 @@ STEERED = [
     pytest.param((SUFFIX, True), id="suffix", marks=pytest.mark.latest_only),
 ]
 FIXED = [pytest.param((FIVE["eagle3"], False), id="eagle3-fixed")]
+VERIFIED = [pytest.param((pair, True), id=method) for method, pair in FIVE.items()]
 NO_CACHE = ("gemma4_mtp", "suffix")
 
 
@@ -73,6 +78,23 @@ def served(request, tmp_path_factory):
         after_one = gateway.metrics()
         seconds = (asked - stream.first_text_at, time.monotonic() - began)
         yield Served(gateway, pair.method, fresh, after_one, seconds, cycle)
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    """What a target does with no drafter, from one start of it."""
+
+    @functools.cache
+    def observe(target):
+        model = {"model": str(checkpoint(target)), "engine": ENGINE, "env": ONE_THREAD}
+        with serve({"models": {NAME: model}}) as gateway:
+            with ThreadPoolExecutor() as pool:
+                texts = list(pool.map(lambda prompt: gateway.text(prompt, TOKENS), PROMPTS))
+            folder = tmp_path_factory.mktemp("prompts")
+            recordings = {raw: verifying.record(gateway, folder, raw) for raw in (False, True)}
+            return SimpleNamespace(texts=texts, metrics=gateway.metrics(), recordings=recordings)
+
+    return observe
 
 
 class Stream(threading.Thread):
@@ -295,13 +317,21 @@ def test_auto_skips_the_drafter_on_unsuited_traffic_and_drafts_again_on_suited(s
     assert not any(gateway.model()["restarts"].values())
 
 
+@pytest.mark.parametrize("served", VERIFIED, indirect=True)
+def test_verify_passes_every_scenario_while_it_drafts(steered, alone):
+    # Completions and chat report logprobs differently, so the methods share them out.
+    raw = steered.method in ("mtp", "dspark")
+    recordings = alone(FIVE[steered.method].target).recordings[raw]
+    idle_metrics(steered.gateway)
+    set_length(steered.gateway, "auto")
+    verifying.assert_passed_while_drafting(verifying.replay(steered.gateway, recordings))
+    assert steered.gateway.model()["drafter"] == steered.method
+
+
 @pytest.mark.parametrize("target", sorted({pair.target for pair in FIVE.values()}))
-def test_each_target_alone_writes_the_expected_text(target):
-    with serve({"models": {NAME: {"model": str(checkpoint(target)), "engine": ENGINE}}}) as gateway:
-        with ThreadPoolExecutor() as pool:
-            texts = list(pool.map(lambda prompt: gateway.text(prompt, TOKENS), PROMPTS))
-        assert texts == [greedy_text(prompt, TOKENS) for prompt in PROMPTS]
-        assert gateway.metrics().get("draftgate_acceptance_rate") is None
+def test_each_target_alone_writes_the_expected_text(alone, target):
+    assert alone(target).texts == [greedy_text(prompt, TOKENS) for prompt in PROMPTS]
+    assert alone(target).metrics.get("draftgate_acceptance_rate") is None
 
 
 @pytest.mark.latest

@@ -1,4 +1,4 @@
-"""`draftgate verify` on real engines: five that keep the output, and one that does not."""
+"""The `draftgate verify` command on real engines. `test_drafters` verifies each method."""
 
 import json
 import subprocess
@@ -8,37 +8,27 @@ import pytest
 import yaml
 
 from tests.harness import environment
+from tests.real.verifying import MAX_TOKENS, PROMPTS, assert_passed_while_drafting
 from tests.tiny import CHAT_PROMPT_END, FIVE, greedy_text
 from tests.tiny.oracle import HOLES
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
-SCENARIOS = ["alone", "concurrent", "warm prefix cache", "stop strings", "JSON schema"]
-MAX_TOKENS = 16
-
 
 def verify(folder, model, *flags):
     (folder / "config.yaml").write_text(yaml.safe_dump({"models": {"tiny": model}}))
-    (folder / "prompts.txt").write_text("one a\ntwo n\n")
+    (folder / "prompts.txt").write_text(PROMPTS)
     words = "-m draftgate verify --config config.yaml --prompts prompts.txt --concurrency 2"
     command = [sys.executable, *words.split(), "--max-tokens", str(MAX_TOKENS), *flags]
     return subprocess.run(command, cwd=folder, env=environment(), capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("method", FIVE)
-def test_each_method_passes_every_scenario_while_it_drafts(tmp_path, method):
-    # Completions and chat report logprobs differently, so the methods share them out.
-    raw = ["--raw"] * (method in ("mtp", "dspark"))
-    done = verify(tmp_path, FIVE[method].model(candidate_lengths=[0, 3]), "--json", *raw)
+def test_a_drafter_that_keeps_the_output_passes(tmp_path):
+    done = verify(tmp_path, FIVE["mtp"].model(candidate_lengths=[0, 3]), "--json", "--raw")
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads(done.stdout)
-    assert (found["passed"], found["drafter"], found["length"]) == (True, method, 3)
-    assert [scenario["name"] for scenario in found["scenarios"]] == SCENARIOS
-    for scenario in found["scenarios"]:
-        # A note would say that nothing was drafted, or that the cache was never hit.
-        assert (scenario["differences"], scenario["note"]) == ([], None)
-    alone, concurrent, _, stopped, _ = (s["tokens_compared"] for s in found["scenarios"])
-    assert 0 < stopped <= alone == concurrent == 2 * MAX_TOKENS
+    assert found["drafter"] == "mtp"
+    assert_passed_while_drafting(found)
 
 
 @pytest.mark.latest_only
