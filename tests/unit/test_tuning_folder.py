@@ -35,7 +35,7 @@ def test_a_recorded_version_1_run_resumes_with_only_its_confirmation_left(tmp_pa
         each.measurements = []
     results = Folder(tmp_path).resume(again)
     assert results.arms == read_results(RECORDED).arms
-    # Its table in docs/tuning.md has length 8 fastest at one stream, and 4 at four.
+    # Its measurements have length 8 fastest at one stream, and 4 at four.
     left = pending(results).arm
     assert (left.name, left.lengths, left.candidates) == ("ngram", ["auto"], [0, 4, 8])
 
