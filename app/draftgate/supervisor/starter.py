@@ -56,7 +56,7 @@ class Started:
 
 class StartError(DraftgateError):
     def __init__(self, fault: Fault, engine_log: Path | None, advice: str | None = None) -> None:
-        lines = [fault.cause, advice, engine_log and f"Engine log: {engine_log}"]
+        lines = [fault.cause, advice, f"Engine log: {engine_log}" if engine_log else None]
         super().__init__("\n  ".join(filter(None, lines)))
         self.fault, self.engine_log = fault, engine_log
         self.exit_status = 2 if fault.bad_config else 1
