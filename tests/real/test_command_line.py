@@ -104,4 +104,4 @@ def test_a_long_download_shows_and_a_drafter_that_fails_to_load_is_named(monkeyp
             assert gateway.process.wait(300) == 1
             cause, advice, _ = gateway.log.splitlines()[-3:]
             assert "SafetensorError" in cause
-            assert "It failed in the drafter 'eagle3' (org/head): download it again" in advice
+            assert "It failed in the drafter 'eagle3' (org/head): download or copy it" in advice

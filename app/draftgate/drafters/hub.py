@@ -45,8 +45,8 @@ class Repository:
             raise Unreadable(f"{repo} comes from ModelScope. To check it, download it to a folder.")
         if self._is_on("HF_HUB_OFFLINE") or self._is_on("TRANSFORMERS_OFFLINE"):
             self._failure = Unreadable(
-                f"{repo} is not wholly in the local cache, and HF_HUB_OFFLINE is set. Download it "
-                "first, or unset that."
+                f"{repo} is not wholly in the local cache, and HF_HUB_OFFLINE is set. Check the "
+                "spelling. Download it first, or unset that."
             )
 
     def weight_files(self) -> list[str]:

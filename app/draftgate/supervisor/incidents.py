@@ -1,5 +1,6 @@
 """An engine's failure in an operator's words: what happened, and what to try."""
 
+import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,6 +9,8 @@ from draftgate.config.schema import NONE
 from draftgate.drafters.findings import UNREAD, Finding
 from draftgate.supervisor import logs
 from draftgate.supervisor.starter import Choice, StartError
+
+_NOT_FOUND = re.compile(r"[\w.]*(OSError|NotFoundError)")
 
 
 @dataclass(frozen=True)
@@ -35,17 +38,23 @@ def _advice(error: StartError, target: str, choice: Choice, findings: list[Findi
         return None  # These name their own remedy.
     checkpoint = speculation and speculation.vllm_config.get("model")
     # transformers blames the network for a mistyped name, where the check has the hub's answer.
-    if cause.startswith("OSError") or any(name in cause for name in (target, checkpoint) if name):
+    if _NOT_FOUND.match(cause) or any(name in cause for name in (target, checkpoint) if name):
         for finding in findings:
             if finding.message.startswith(UNREAD):
                 return f"Likely cause: {finding.message.removeprefix(UNREAD)}"
     if not speculation or not speculation.learned:
         return None
     drafter = f"the drafter '{choice.drafter}'" + (f" ({checkpoint})" if checkpoint else "")
-    remedy = "download it again, or see `draftgate recipes` for one that fits"
+    if "memory" in cause.lower():
+        return "The drafter takes memory too. Lower max_model_len, or give it shorter candidates."
     if logs.failed_in_drafter(error.engine_log):
-        return f"It failed in {drafter}: {remedy}. To serve without it, select the drafter `none`."
-    return f"If it starts with the drafter `none`, the fault lies with {drafter}: {remedy}."
+        return (
+            f"It failed in {drafter}: download or copy it again, or see `draftgate recipes` for "
+            "one that fits. To serve without it, add `--drafter none`."
+        )
+    if cause.startswith("vLLM refused"):
+        return None  # It names the option.
+    return f"Try `--drafter none`, to see whether {drafter} is the cause."
 
 
 def _with(drafter: str) -> str:

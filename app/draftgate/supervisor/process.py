@@ -135,7 +135,8 @@ class EngineProcess:
             self._on_counts(stats.counters - self._counted)
         self._counted = stats.counters
         if stats.dead:
-            self._fail(Fault("crash", self._root_cause() or "vLLM's EngineCore died"))
+            silent = "vLLM's EngineCore died (if nobody killed it, the host ran out of memory)"
+            self._fail(Fault("crash", self._root_cause() or silent))
         return stats
 
     async def _read_metrics(self) -> str:
