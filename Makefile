@@ -2,7 +2,7 @@ BIN := .venv/bin
 LATEST := .cache/vllm-latest
 export PYTHON ?= python3
 
-.PHONY: setup run test test-slow test-latest test-package test-deploy lint bench bench-auto soak
+.PHONY: setup run test test-slow test-latest test-package test-deploy lint bench bench-auto bench-train soak
 
 setup: .venv/installed
 
@@ -44,6 +44,9 @@ bench-auto: setup
 	$(BIN)/python benchmarks/controller.py
 	$(BIN)/python -m benchmarks.auto
 	$(BIN)/python -m benchmarks.auto draft_model
+
+bench-train: setup
+	$(BIN)/python -m benchmarks.train $(ARGS)
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak

@@ -4,6 +4,7 @@ import asyncio
 import json
 import resource
 import statistics
+import tempfile
 import time
 from pathlib import Path
 
@@ -11,11 +12,14 @@ import aiohttp
 import psutil
 import uvloop
 
+from benchmarks.common import interleave, paired_ratio
 from benchmarks.prompts import CODE_EDIT
 from tests.faults import support
 
 ROUNDS = 5
 KEY = "benchmark"
+PROMPT = "\n".join(CODE_EDIT)
+"""4 kB."""
 
 
 def session(url: str) -> aiohttp.ClientSession:
@@ -31,7 +35,7 @@ async def chunks_per_cpu_second(url: str, gateway: psutil.Process) -> float:
     """256 streams at 25 tokens/s each, paced so that every chunk travels alone."""
 
     async def stream(client: aiohttp.ClientSession) -> int:
-        body = {"stream": True, "max_tokens": 200, "delay": 0.04}
+        body = {"prompt": PROMPT, "stream": True, "max_tokens": 200, "delay": 0.04}
         async with client.post("/v1/completions", json=body) as response:
             return (await response.read()).count(b"\n\n")
 
@@ -68,6 +72,22 @@ async def megabytes_with_open_streams(url: str, gateway: psutil.Process) -> floa
     return resident / 1e6
 
 
+def capture_on_to_off() -> str:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        support.serve(drafter="ngram", capture=folder) as on,
+        support.serve(drafter="ngram") as off,
+    ):
+
+        def arm(server):
+            gateway = psutil.Process(server.process.pid)
+            return lambda _: uvloop.run(chunks_per_cpu_second(server.url, gateway))
+
+        figures = interleave({"on": arm(on), "off": arm(off)}, 2 * ROUNDS)
+        assert on.metrics().get("draftgate_captured_requests_total") == 2 * ROUNDS * 256
+    return paired_ratio(figures["on"], figures["off"])
+
+
 def main() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))
@@ -84,6 +104,7 @@ def main() -> None:
             figures = [uvloop.run(measure(server.url, subject)) for _ in range(ROUNDS)]
             median, low, high = statistics.median(figures), min(figures), max(figures)
             print(f"| {title} | {median:{form}} | {low:{form}}–{high:{form}} |", flush=True)
+    print(f"Chunks per CPU-second, capture on ÷ off: {capture_on_to_off()}")
 
 
 if __name__ == "__main__":

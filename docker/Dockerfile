@@ -5,6 +5,7 @@ ARG BASE_IMAGE=vllm/vllm-openai-rocm:v0.35.0
 FROM ${BASE_IMAGE}
 
 USER root
+ENV DRAFTGATE_TRAINER_PATH=/opt/draftgate/trainer-packages
 COPY . /opt/draftgate
 RUN bash /opt/draftgate/docker/install.sh
 

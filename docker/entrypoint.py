@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 PID_FILE = Path(tempfile.gettempdir(), "draftgate.pid")
-COMMANDS = ("serve", "check", "tune", "verify", "recipes")
+COMMANDS = ("serve", "check", "tune", "train", "verify", "recipes")
 
 
 def drop_closed_path_entries() -> None:

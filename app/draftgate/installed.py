@@ -1,11 +1,14 @@
 """What is installed, read from package metadata so that nothing heavy is imported."""
 
 import functools
+import platform
+import sys
 from importlib import metadata
 
 from draftgate.errors import DraftgateError
 
 OLDEST_VLLM, NEWEST_VLLM = (0, 32), (0, 35)
+_TORCH_ADD_ONS = ("torchvision", "torchaudio", "torchcodec")
 
 
 @functools.cache
@@ -29,6 +32,15 @@ def is_cpu_build() -> bool:
 def is_rocm_build() -> bool:
     rocm = "rocm" in vllm_version() + version("torch") or bool(version("amdsmi"))
     return rocm and not is_cpu_build()
+
+
+def hide_mismatched_add_ons() -> None:
+    """CUDA builds of these fail to import beside a CPU torch, and take vLLM down with them."""
+    if platform.machine() != "x86_64" or "+cpu" not in version("torch"):
+        return
+    for name in _TORCH_ADD_ONS:
+        if "+cpu" not in version(name):
+            sys.modules[name] = None  # type: ignore[assignment]
 
 
 def require_vllm() -> None:

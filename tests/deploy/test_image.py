@@ -11,6 +11,7 @@ import psutil
 import pytest
 import yaml
 
+from draftgate.cli.main import COMMANDS
 from tests import tiny
 
 from . import standin
@@ -109,6 +110,14 @@ def test_the_image_adds_draftgate_and_changes_no_package_of_its_base(buildah, co
     assert any(line.startswith("vllm") for line in before)
     assert before <= after
     assert any(line.startswith("draftgate==") for line in after - before)
+    assert "speculators==0.9.0" in after - before
+
+
+def test_the_trainer_imports_in_the_image(container):
+    code = "from draftgate.training.trainer import launch; print(launch.train.__name__)"
+    assert container.run(
+        "sh", "-c", 'PYTHONPATH=$DRAFTGATE_TRAINER_PATH python3 -c "$0"', code
+    ).endswith("train")
 
 
 @pytest.mark.parametrize("user", [[], ["--user=1234:1234"]], ids=["its own", "any other"])
@@ -186,6 +195,8 @@ def test_a_rocm_build_with_no_gpu_names_the_flag_to_add(container):
 
 def test_another_command_can_be_named_first(container):
     assert "Qwen/Qwen3-8B" in container.start("recipes")
+    for command in COMMANDS:
+        assert f"usage: draftgate {command}" in container.start(command, "--help")
 
 
 def test_a_cache_that_is_closed_to_the_user_is_named(container):

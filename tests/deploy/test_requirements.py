@@ -12,7 +12,8 @@ from .tools import ROOT, run
 
 pytestmark = pytest.mark.deploy
 
-OURS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+OURS = PROJECT["dependencies"]
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 PAIRS = [(vllm, python) for vllm in ("0.32.0", "0.35.0") for python in PYTHONS]
 
@@ -45,6 +46,13 @@ def resolutions():
 def test_adding_draftgate_moves_none_of_vllms_packages(resolutions, vllm, python):
     alone, beside = resolutions[vllm, python].result()
     assert alone.items() <= beside.items()
+
+
+@pytest.mark.parametrize("vllm", ["0.32.0", "0.35.0"])
+def test_the_train_extra_fits_beside_vllm_and_its_torch(resolutions, vllm):
+    alone, _ = resolutions[vllm, "3.12"].result()
+    kept = [f"{name}=={alone[name]}" for name in ("vllm", "torch")]
+    assert "speculators" in resolve([*kept, *PROJECT["optional-dependencies"]["train"]], "3.12")
 
 
 @pytest.mark.parametrize("python", PYTHONS)

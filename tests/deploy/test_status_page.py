@@ -164,6 +164,15 @@ def test_the_last_error_says_when_and_what_happened_and_what_follows(page, state
         expect(page.locator("article .note")).to_contain_text(words)
 
 
+def test_the_page_says_that_capture_is_on_and_why_it_drops_samples(page):
+    capture = {"dir": MARKUP, "share": 0.07, "captured": 12, "dropped": 3, "error": "has no room"}
+    Gateway([model(capture=capture)]).open(page)
+    on, failing = (page.locator("article .note").nth(n) for n in (0, 1))
+    for words in ("Capture is on: 7% of the requests", MARKUP, "12 kept, 3 dropped"):
+        expect(on).to_contain_text(words)
+    expect(failing).to_have_text("Capture has no room.")
+
+
 def test_names_and_errors_stay_text(page):
     texts = dict.fromkeys(["name", "drafter", "last_error", "vllm_version"], MARKUP)
     Gateway([model(**texts, aliases=[MARKUP], warnings=[MARKUP])]).open(page)

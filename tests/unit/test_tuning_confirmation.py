@@ -238,10 +238,26 @@ def test_the_time_left_counts_the_confirmation(tune):
     assert int(minutes) == pytest.approx(expected / 60, abs=1)
 
 
-def test_suffix_is_confirmed_without_other_requests_outputs_and_the_file_says_so(tune):
-    run = tune({"a": 230}, drafter=NGRAM | {"method": "suffix"})
+def test_with_no_prompt_to_spare_suffix_has_no_memory_and_the_file_says_so(tune, tmp_path):
+    (tmp_path / "p.txt").write_text("one\ntwo\n")
+    run = tune({"a": 230}, "--prompts", f"{tmp_path}/p.txt", drafter=NGRAM | {"method": "suffix"})
     written = {"method": "suffix", "num_speculative_tokens": 2}
     assert run.written["drafters"]["a"] == written
     confirmed = run.started[-1][1]["drafters"]["a"]
     assert confirmed == written | {"suffix_decoding_max_cached_requests": 0}
     assert "without drafts from other requests' outputs" in run.comment
+
+
+def test_suffix_is_warmed_on_prompts_that_are_never_measured(tune, tmp_path, monkeypatch):
+    sent, time = [], Engine.time
+    monkeypatch.setattr(Engine, "time", lambda self, body: sent.append(body) or time(self, body))
+    (tmp_path / "p.txt").write_text("".join(f"prompt {n % 40}\n" for n in range(80)))
+    run = tune({"a": 230}, "--prompts", f"{tmp_path}/p.txt", drafter=NGRAM | {"method": "suffix"})
+    warm, others = (
+        [body["messages"][0]["content"] for body in sent if ("request_id" in body) == marked]
+        for marked in (True, False)
+    )
+    assert warm[:20] == warm[20:] and not set(warm) & set(others)  # the sweep, the confirmation
+    assert run.started[-1][1]["drafters"]["a"]["env"] == {"DRAFTGATE_SUFFIX_SELECTIVE": "1"}
+    assert run.written["drafters"]["a"] == {"method": "suffix", "num_speculative_tokens": 2}
+    assert "had answered 20 other prompts" in run.comment

@@ -1,4 +1,4 @@
-"""The arguments that `serve`, `check`, `tune` and `verify` share."""
+"""The arguments that `serve`, `check`, `tune`, `verify` and `train` share."""
 
 import argparse
 import os
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from draftgate.config.load import Loaded, load
-from draftgate.config.schema import MODEL_FLAGS, Model, Server
+from draftgate.config.schema import MODEL_FLAGS, Capture, Model, Server
 from draftgate.errors import ConfigError, nearest
 
 # Shown here, and read with the rest of the `vllm serve` line.
@@ -21,10 +21,11 @@ model and drafter:
 
 
 def parser(command: str, description: str) -> argparse.ArgumentParser:
+    capture = {f"capture_{name}": field for name, field in Capture.model_fields.items()}
     server_help = "".join(
         f"  {'--' + name.replace('_', '-'):26} {field.description}\n"
-        for name, field in (Model.model_fields | Server.model_fields).items()
-        if name in (*MODEL_FLAGS, *Server.model_fields)
+        for name, field in (Model.model_fields | capture | Server.model_fields).items()
+        if name in (*MODEL_FLAGS, *capture, *Server.model_fields)
     )
     shared = argparse.ArgumentParser(
         prog=f"draftgate {command}",
@@ -47,8 +48,9 @@ def parse(
     args, rest = shared.parse_known_args(argv)
     # What is left goes to vLLM, which would refuse a slip in one of our flags only minutes later.
     for flag in (word.partition("=")[0] for word in rest if word.startswith("--")):
-        if meant := nearest(flag, [*shared._option_string_actions, "--drafter"], cutoff=0.88):
-            if flag != meant:
+        ours = [*shared._option_string_actions, "--drafter", "--capture-dir"]
+        if meant := nearest(flag, ours, cutoff=0.88):
+            if flag not in (meant, "--capture_dir"):
                 raise ConfigError(f"unknown option {flag}. Did you mean {meant}?")
         elif flag == "--skip-check":
             raise ConfigError("--skip-check is for `draftgate serve` only. Remove it")

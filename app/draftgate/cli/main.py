@@ -11,6 +11,7 @@ COMMANDS = {
     "serve": "Serve models behind an OpenAI-compatible API.",
     "check": "Say whether each drafter fits its target, without loading either.",
     "tune": "Measure drafters and proposal lengths on your prompts.",
+    "train": "Train a drafter on your traffic, and measure it.",
     "verify": "Check that a drafter leaves the output unchanged.",
     "recipes": "List published pairings of target and drafter.",
 }

@@ -18,7 +18,7 @@ from draftgate.tuning.serving import log_path, served
 from draftgate.tuning.terminal import verify_table
 from draftgate.workloads.client import Client
 from draftgate.workloads.prompt_records import Prompt
-from draftgate.workloads.prompts import load_sample
+from draftgate.workloads.prompts import audience_of, load_sample
 from draftgate.workloads.traffic import Defaults, screen
 
 
@@ -29,13 +29,15 @@ def run(argv: list[str]) -> int:
     if model.drafter == NONE:
         choices = ", ".join(model.drafters) or "a method, such as ngram"
         raise ConfigError(f"no drafter is selected. Add --spec-model ID, or --drafter: {choices}")
-    prompts = load_sample(args.prompts).prompts
+    sample = load_sample(args.prompts, audience_of(name, model))
+    for note in sample.notes:
+        say(note)
     # Known now, this spares the wait for the baseline.
     if errors := subject.plans[model.drafter].errors:
         raise DraftgateError("\n".join(map(str, errors)))
 
     logs = Path(tempfile.mkdtemp(prefix="draftgate-verify-"))
-    found = _verify(args, resolved.config, prompts, logs)
+    found = _verify(args, resolved.config, sample.prompts, logs)
     if found.passed:
         shutil.rmtree(logs)
     if args.json:

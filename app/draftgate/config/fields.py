@@ -152,6 +152,7 @@ def _access_log(value: Any) -> Any:
 
 Name = Annotated[str, AfterValidator(_name)]
 Checkpoint = Annotated[str, AfterValidator(_checkpoint)]
+Folder = Checkpoint
 Method = Annotated[Name, AfterValidator(method_name)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]

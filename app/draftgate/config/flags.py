@@ -42,7 +42,10 @@ _SWITCH = re.compile(
 _SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?)([kmgt])|([0-9]+)([KMGT])")
 _MANY_VALUES = ("served_model_name", "api_key", "lora_modules")
 # Their values are names or secrets, however much they look like numbers.
-_TEXT = (*_MANY_VALUES, "model", "spec_model", "revision", "hf_token", "chat_template")
+_TEXT = (
+    *_MANY_VALUES,
+    *("model", "spec_model", "revision", "hf_token", "chat_template", "capture_dir"),
+)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from draftgate.config.drafter_flags import DRAFTER_OPTIONS, apply_drafter_flags
 from draftgate.config.dump import to_data
 from draftgate.config.files import Document, read_yaml
 from draftgate.config.flags import parse_flags
-from draftgate.config.schema import MODEL_FLAGS, NONE, Config, Server
+from draftgate.config.schema import MODEL_FLAGS, NONE, Capture, Config, Server
 from draftgate.config.validate import validate
 from draftgate.config.vllm_options import refusal
 from draftgate.errors import ConfigError, nearest
@@ -106,6 +106,8 @@ def _apply_options(models: dict[str, Any], options: dict[str, Any]) -> dict[str,
     names = _as_texts("served_model_name", options.pop("served_model_name", []))
     drafter_flags = {key: options.pop(key) for key in DRAFTER_OPTIONS if key in options}
     own_settings = {key: options.pop(key) for key in MODEL_FLAGS if key in options}
+    flagged = (key for key in Capture.model_fields if f"capture_{key}" in options)
+    capture = {key: options.pop(f"capture_{key}") for key in flagged}
     for option, value in options.items():
         if reason := refusal(option, value):
             raise ConfigError(reason)
@@ -119,6 +121,10 @@ def _apply_options(models: dict[str, Any], options: dict[str, Any]) -> dict[str,
         if len(models) == 1 or "drafter" in drafter_flags or model.get("drafter", NONE) != NONE:
             apply_drafter_flags(model, drafter_flags)
         model |= own_settings
+        if "dir" in capture or (capture and "capture" in model):
+            model["capture"] = model.get("capture", {}) | capture
+        elif capture and not any("capture" in each for each in models.values()):
+            raise ConfigError("capture is off, so its flags do nothing. Add --capture-dir DIR")
         if names:
             return {names[0]: {**model, "aliases": names[1:]}}
     return models

@@ -142,6 +142,20 @@ class Drafter(Section):
         return self
 
 
+class Capture(Section):
+    dir: fields.Folder
+    """Keep a sample of the generation requests in this folder. They hold users' text."""
+    share: float = Field(1, gt=0, le=1)
+    """The share of the requests that is kept."""
+    max_bytes: int = Field(2**30, ge=2**16)
+    """The size of a model's files there, past which the oldest are deleted."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_folder(cls, data: Any) -> Any:
+        return {"dir": data} if isinstance(data, str) else data
+
+
 class Model(Section):
     model: fields.Checkpoint
     """The target: a hub id or a folder."""
@@ -157,6 +171,8 @@ class Model(Section):
     """Environment variables of the engine."""
     devices: fields.Devices | None = None
     """The GPUs to use, counted among those visible."""
+    capture: Capture | None = None
+    """Keeps a sample of the requests, for `train` and `tune`."""
     per_request_length: bool = False
     """Let a request lower its own proposal length."""
     stall_timeout: Seconds = 60

@@ -1,13 +1,11 @@
 """Settings that make vLLM's CPU build quick. The user's own always win."""
 
-import math
-import os
 from collections.abc import MutableMapping
-from pathlib import Path
 from typing import Any
 
 import psutil
 
+from draftgate import host
 from draftgate.engine import forking
 
 _KV_CACHE_BYTES = 4 * 2**30
@@ -25,7 +23,7 @@ def apply_defaults(
         defaults["distributed_executor_backend"] = "uni"
         environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         if environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
-            environ.setdefault("OMP_NUM_THREADS", str(max(1, _cores() // engines)))
+            environ.setdefault("OMP_NUM_THREADS", str(max(1, host.usable_cores() // engines)))
             # ngram's numba would otherwise reset torch to a thread for every logical CPU.
             environ.setdefault("NUMBA_NUM_THREADS", environ["OMP_NUM_THREADS"].split(",")[0])
             # Spinning threads gain little, and collapse as soon as anything else wants a core.
@@ -40,25 +38,6 @@ def apply_defaults(
         free = psutil.virtual_memory().available
         defaults["kv_cache_memory_bytes"] = min(_KV_CACHE_BYTES, free // (4 * engines))
         defaults["max_model_len"] = -1  # The longest context that fits in it.
-    if "quantization" not in options and _emulates_bfloat16():
+    if "quantization" not in options and host.emulates_bfloat16():
         defaults["dtype"] = "float32"
     return defaults | options
-
-
-def _cores() -> int:
-    """Physical cores that this process may use, within its container's quota."""
-    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return cores
-
-
-def _emulates_bfloat16() -> bool:
-    try:
-        return "bf16" not in Path("/proc/cpuinfo").read_text()
-    except OSError:
-        return False

@@ -2,39 +2,30 @@
 
 import importlib.util
 import os
-import platform
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from draftgate import installed
-from draftgate.engine import graphs, interpreter, runner, sampling
-
-_TORCH_ADD_ONS = ("torchvision", "torchaudio", "torchcodec")
+from draftgate.engine import graphs, interpreter, runner, sampling, suffix
+from draftgate.messages.suffix import SELECTIVE
 
 
 def install() -> None:
-    _hide_mismatched_add_ons()
+    installed.hide_mismatched_add_ons()
     if interpreter_requested() and installed.is_cpu_build():
         interpreter.enable()
     sys.meta_path.insert(0, _AfterImport(sampling.MODULE, sampling.cure))
     sys.meta_path.insert(0, _AfterImport(graphs.MODULE, graphs.wrap))
     for module in runner.MODULES:
         sys.meta_path.insert(0, _AfterImport(module, runner.patch))
+    for module, patch in suffix.PATCHES.items() if os.environ.get(SELECTIVE) else ():
+        sys.meta_path.insert(0, _AfterImport(module, patch))
 
 
 def interpreter_requested() -> bool:
     return os.environ.get("DRAFTGATE_TRITON_INTERPRETER", "").lower() in ("1", "true", "yes")
-
-
-def _hide_mismatched_add_ons() -> None:
-    """CUDA builds of these fail to import beside a CPU torch, and take vLLM down with them."""
-    if platform.machine() != "x86_64" or "+cpu" not in installed.version("torch"):
-        return
-    for name in _TORCH_ADD_ONS:
-        if "+cpu" not in installed.version(name):
-            sys.modules[name] = None  # type: ignore[assignment]
 
 
 class _AfterImport:

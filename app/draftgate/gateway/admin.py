@@ -7,24 +7,29 @@ from pydantic import ValidationError
 
 from draftgate.gateway import views
 from draftgate.gateway.body import read_json
+from draftgate.gateway.capture import Recorders
 from draftgate.gateway.errors import ApiError, describe
 from draftgate.gateway.figures import model_view
 from draftgate.gateway.public import SCRAPE_PATIENCE
 from draftgate.gateway.routing import find_model
 from draftgate.supervisor import changes
 from draftgate.supervisor.fleet import Fleet
+from draftgate.supervisor.model import Supervisor
 
 _STATUS = {"unknown_drafter": 400, "bad_pairing": 422, "busy": 409, "length_not_offered": 409}
 _BODY = {"application/json": {"schema": views.DrafterChange.model_json_schema()}}
 
 
-def admin_routes(fleet: Fleet) -> APIRouter:
+def admin_routes(fleet: Fleet, recorders: Recorders | None = None) -> APIRouter:
     router = APIRouter(prefix="/admin")
+
+    def view(supervisor: Supervisor) -> views.ModelView:
+        return model_view(fleet, supervisor, (recorders or {}).get(supervisor.name))
 
     @router.get("/models")
     async def list_models() -> views.ModelsView:
         await fleet.refresh(SCRAPE_PATIENCE)
-        return views.ModelsView(models=[model_view(fleet, m) for m in fleet.models.values()])
+        return views.ModelsView(models=list(map(view, fleet.models.values())))
 
     @router.put(
         "/models/{name:path}/drafter",
@@ -55,7 +60,7 @@ def admin_routes(fleet: Fleet) -> APIRouter:
             if swap.error:
                 message = f"The swap to '{swap.choice.drafter}' failed: {swap.error}"
                 raise ApiError(502, "swap_failed", message)
-        return model_view(fleet, supervisor)
+        return view(supervisor)
 
     return router
 

@@ -12,12 +12,13 @@ from draftgate.config.keys import Keys
 from draftgate.gateway import public, relay
 from draftgate.gateway.access import Access
 from draftgate.gateway.admin import admin_routes
+from draftgate.gateway.capture import Recorders
 from draftgate.gateway.errors import ApiError, describe
 from draftgate.gateway.guard import Guard
 from draftgate.supervisor.fleet import Fleet
 
 
-def create_app(fleet: Fleet, keys: Keys) -> FastAPI:
+def create_app(fleet: Fleet, keys: Keys, recorders: Recorders | None = None) -> FastAPI:
     settings = fleet.config.server
     app = FastAPI(
         title="draftgate",
@@ -28,12 +29,14 @@ def create_app(fleet: Fleet, keys: Keys) -> FastAPI:
     )
     requests = relay.RequestCounts()
     for path in relay.ROUTES:
-        endpoint = relay.Relay(path, fleet, requests, keyed=bool(keys.api or keys.admin))
+        endpoint = relay.Relay(
+            path, fleet, requests, keyed=bool(keys.api or keys.admin), recorders=recorders
+        )
         app.router.routes.append(Route(path, endpoint, methods=["POST"]))
     app.include_router(public.probe_routes(fleet))
     app.include_router(public.model_routes(fleet))
-    app.include_router(public.monitoring_routes(fleet, requests))
-    app.include_router(admin_routes(fleet))
+    app.include_router(public.monitoring_routes(fleet, requests, recorders))
+    app.include_router(admin_routes(fleet, recorders))
     for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_error)
 

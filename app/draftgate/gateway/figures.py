@@ -5,6 +5,7 @@ from typing import Literal
 
 from draftgate.config.schema import NONE
 from draftgate.gateway import views
+from draftgate.gateway.capture import Recorder
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.model import Supervisor, Swap
 
@@ -23,7 +24,9 @@ def figures(supervisor: Supervisor) -> views.Figures:
     )
 
 
-def model_view(fleet: Fleet, supervisor: Supervisor) -> views.ModelView:
+def model_view(
+    fleet: Fleet, supervisor: Supervisor, recorder: Recorder | None = None
+) -> views.ModelView:
     choice, length, engine = supervisor.choice, supervisor.length, supervisor.engine
     doubts = [str(f) for f in choice.plan.findings if f.level != "note"] if choice else []
     incident = supervisor.last_incident
@@ -49,6 +52,7 @@ def model_view(fleet: Fleet, supervisor: Supervisor) -> views.ModelView:
         last_error_summary=incident.summary if incident else None,
         last_error_time=incident.time if incident else None,
         last_swap=_swap_view(supervisor.last_swap) if supervisor.last_swap else None,
+        capture=_capture_view(recorder) if recorder else None,
         figures=figures(supervisor),
         history=[
             views.Moment(
@@ -69,6 +73,16 @@ def _declared(supervisor: Supervisor, name: str) -> views.DeclaredDrafter:
         checkpoint = plan.speculation.vllm_config.get("model")
         return views.DeclaredDrafter(name=name, method=plan.speculation.method, model=checkpoint)
     return views.DeclaredDrafter(name=name, method=written.method, model=written.model)
+
+
+def _capture_view(recorder: Recorder) -> views.CaptureView:
+    return views.CaptureView(
+        dir=recorder.settings.dir,
+        share=recorder.settings.share,
+        captured=recorder.captured,
+        dropped=sum(recorder.dropped.values()),
+        error=recorder.error,
+    )
 
 
 def _swap_view(swap: Swap) -> views.SwapView:

@@ -10,6 +10,7 @@ from fastapi.responses import HTMLResponse, Response
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from draftgate import __version__, installed
+from draftgate.gateway.capture import Recorders
 from draftgate.gateway.errors import unavailable
 from draftgate.gateway.merge import merge
 from draftgate.gateway.relay import RequestCounts
@@ -79,10 +80,12 @@ def model_routes(fleet: Fleet) -> APIRouter:
     return router
 
 
-def monitoring_routes(fleet: Fleet, requests: RequestCounts) -> APIRouter:
+def monitoring_routes(
+    fleet: Fleet, requests: RequestCounts, recorders: Recorders | None = None
+) -> APIRouter:
     router = APIRouter()
     registry = CollectorRegistry()
-    registry.register(Series(fleet, requests))
+    registry.register(Series(fleet, requests, recorders))
     ProcessCollector(registry=registry)
     page = resources.files(__package__).joinpath("status.html").read_bytes()
 

@@ -12,6 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from draftgate.gateway import routing
 from draftgate.gateway.body import read_json
+from draftgate.gateway.capture import Recorders
 from draftgate.gateway.errors import ApiError, unavailable
 from draftgate.gateway.protocol import hang_up
 from draftgate.supervisor.fleet import Fleet
@@ -41,8 +42,17 @@ RequestCounts = collections.Counter[tuple[str, str, int]]
 
 
 class Relay:
-    def __init__(self, route: str, fleet: Fleet, counts: RequestCounts, *, keyed: bool) -> None:
+    def __init__(
+        self,
+        route: str,
+        fleet: Fleet,
+        counts: RequestCounts,
+        *,
+        keyed: bool,
+        recorders: Recorders | None = None,
+    ) -> None:
         self._route, self._fleet, self._counts = route, fleet, counts
+        self._recorders = recorders or {}
         # With no keys of ours, a `--middleware` in the engine may be checking its own.
         self._withheld = _NOT_SENT_ON | _KEY_HEADERS if keyed else _NOT_SENT_ON
 
@@ -61,6 +71,8 @@ class Relay:
             if peek.request_id is None or state["request_id_given"]:
                 headers.append(("x-request-id", state["request_id"]))
             await exchange.run(supervisor.gate, body, headers)
+            if exchange.status == 200 and (recorder := self._recorders.get(supervisor.name)):
+                recorder.offer(self._route, peek.model, body)
         except ApiError as error:
             await exchange.fail(scope, error)
         except Unavailable as refusal:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from draftgate.gateway.capture import Recorders
 from draftgate.gateway.figures import figures
 from draftgate.gateway.relay import RequestCounts
 from draftgate.supervisor.fleet import Fleet
@@ -34,8 +35,11 @@ _GAUGES = {
 
 
 class Series(Collector):
-    def __init__(self, fleet: Fleet, requests: RequestCounts) -> None:
+    def __init__(
+        self, fleet: Fleet, requests: RequestCounts, recorders: Recorders | None = None
+    ) -> None:
         self._models, self._requests = fleet.models, requests
+        self._recorders = recorders or {}
 
     def collect(self) -> Iterator[Metric]:
         totals = [
@@ -53,6 +57,20 @@ class Series(Collector):
         for field, text in _GAUGES.items():
             yield _family(GaugeMetricFamily, field, text, dict(recent))
         yield from self._service()
+        yield from self._capture()
+
+    def _capture(self) -> Iterator[Metric]:
+        kept = CounterMetricFamily(
+            "draftgate_captured_requests", "Requests that capture kept.", labels=["model_name"]
+        )
+        dropped = CounterMetricFamily(
+            "draftgate_capture_dropped", "Samples not kept.", labels=["model_name", "reason"]
+        )
+        for name, recorder in self._recorders.items():
+            kept.add_metric([name], recorder.captured)
+            for reason, count in recorder.dropped.items():
+                dropped.add_metric([name, reason], count)
+        yield from (kept, dropped)
 
     def _service(self) -> Iterator[Metric]:
         def gauge(name: str, text: str) -> GaugeMetricFamily:

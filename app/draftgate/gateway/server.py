@@ -12,6 +12,7 @@ import uvicorn
 from draftgate.config.keys import Keys
 from draftgate.gateway import listener
 from draftgate.gateway.app import create_app
+from draftgate.gateway.capture import Recorders, recording
 from draftgate.gateway.protocol import bounded_protocol
 from draftgate.supervisor.fleet import Fleet
 
@@ -36,10 +37,18 @@ class _Server(uvicorn.Server):
 
 async def serve(fleet: Fleet, keys: Keys, on_started: Callable[[str], None]) -> None:
     """`on_started` gets the server's URL once every model has started or been given up."""
+    with recording(fleet.config) as recorders:
+        await _serve(fleet, keys, recorders, on_started)
+    log.info("Stopped")
+
+
+async def _serve(
+    fleet: Fleet, keys: Keys, recorders: Recorders, on_started: Callable[[str], None]
+) -> None:
     settings = fleet.config.server
     tls = listener.tls_context(settings)
     config = uvicorn.Config(
-        create_app(fleet, keys),
+        create_app(fleet, keys, recorders),
         log_config=None,
         log_level=settings.uvicorn_log_level,
         access_log=False,
@@ -75,7 +84,6 @@ async def serve(fleet: Fleet, keys: Keys, on_started: Callable[[str], None]) -> 
             await fleet.stop()
             server.should_exit = True
             await http
-    log.info("Stopped")
 
 
 def _announce(sock: socket.socket, url: str, keys: Keys) -> None:

@@ -47,6 +47,14 @@ class SwapView(BaseModel):
     finished: float | None
 
 
+class CaptureView(BaseModel):
+    dir: str
+    share: float
+    captured: int
+    dropped: int
+    error: str | None
+
+
 class ModelView(BaseModel):
     name: str
     model: str
@@ -70,6 +78,8 @@ class ModelView(BaseModel):
     """What was going on, in a sentence."""
     last_error_time: float | None = None
     last_swap: SwapView | None
+    capture: CaptureView | None = None
+    """Null while capture is off."""
     figures: Figures
     history: list[Moment]
 

@@ -26,7 +26,9 @@ class GatewayProcess:
 
     def __init__(self, config: Config, log_path: Path) -> None:
         server = Server(port=0, access_log="off", shutdown_timeout=0, log_dir=config.server.log_dir)
-        self._config = config.model_copy(update={"server": server})
+        # Our own requests are no traffic to learn from.
+        models = {name: m.model_copy(update={"capture": None}) for name, m in config.models.items()}
+        self._config = config.model_copy(update={"server": server, "models": models})
         self._log = log_path
         self.admin_key = secrets.token_urlsafe()
         self.url = ""

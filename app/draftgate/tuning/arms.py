@@ -10,14 +10,11 @@ from draftgate.drafters.checkpoint import Shelf
 from draftgate.drafters.plan import Plan, plan_drafter
 from draftgate.drafters.resolved import ResolvedConfig, ResolvedModel, resolve_config, resolve_model
 from draftgate.errors import ConfigError
+from draftgate.messages.suffix import SELECTIVE
 from draftgate.tuning.results import SUFFIX_CACHE, Arm, OptionChange, Recommendation
 
 _SECRET = re.compile(r"(^|_)(token|key|secret|password|credentials?)$|secret", re.IGNORECASE)
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
-_SUFFIX_NOTE = (
-    "Drafting from other requests' outputs was turned off, since every length runs the same "
-    "prompts. Repetitive traffic may gain more than is measured here."
-)
 
 
 def only_model(config: Config) -> tuple[str, Model]:
@@ -54,7 +51,7 @@ def arm_for(subject: ResolvedModel, drafter: str, lengths: tuple[int, ...] | Non
     name, model = subject.name, subject.model
     if drafter == NONE:
         identity = [model.model, model.engine, model.env, model.devices]
-        return Arm(name=NONE, method=NONE, digest=_digest(identity), lengths=[0])
+        return Arm(name=NONE, method=NONE, digest=digest(identity), lengths=[0])
     declared = model.drafters[drafter]
     own, shelf = declared.num_speculative_tokens, Shelf()
 
@@ -68,7 +65,7 @@ def arm_for(subject: ResolvedModel, drafter: str, lengths: tuple[int, ...] | Non
     arm = Arm(
         name=drafter,
         method=declared.method or "unknown",
-        digest=_digest([declared.model_dump(), lengths]),
+        digest=digest([declared.model_dump(), lengths]),
         notes=[finding.message for finding in plan.findings if finding.level == "warning"],
     )
     if plan.speculation is None or plan.errors:
@@ -91,8 +88,6 @@ def arm_for(subject: ResolvedModel, drafter: str, lengths: tuple[int, ...] | Non
         ]
     else:
         arm.lengths = [plan.speculation.default_length]
-    if arm.method == "suffix":
-        arm.notes.append(_SUFFIX_NOTE)
     return arm
 
 
@@ -151,7 +146,7 @@ def for_sweep(config: Config, arm: Arm) -> Config:
 
 
 def for_confirmation(config: Config, arm: Arm, winner: Recommendation) -> Config:
-    """The config that is written for this winner, but for suffix's memory of other requests."""
+    """The config that is written for this winner, but for suffix's memory of what is measured."""
     name, model = only_model(config)
     model = _forgetful(with_winner(model, arm, winner), arm)
     return config.model_copy(update={"models": {name: model}})
@@ -159,6 +154,8 @@ def for_confirmation(config: Config, arm: Arm, winner: Recommendation) -> Config
 
 def _forgetful(model: Model, arm: Arm) -> Model:
     """Measurements share prompts, so suffix would draft each answer from its own earlier copy."""
+    if arm.warmed_on:
+        return _with(model, arm.name, env={**model.drafters[arm.name].env, SELECTIVE: "1"})
     return _with(model, arm.name, **{SUFFIX_CACHE: 0}) if arm.method == "suffix" else model
 
 
@@ -175,5 +172,5 @@ def _with(model: Model, drafter: str, **settings: Any) -> Model:
     return model.model_copy(update={"drafters": {**model.drafters, drafter: changed}})
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]

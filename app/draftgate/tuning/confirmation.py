@@ -87,7 +87,12 @@ def _arm_of(results: Results, name: str, length: Length, candidates: list[int]) 
         if (arm.name, arm.digest, arm.lengths, arm.candidates) == wanted:
             return arm
     return Arm(
-        name=name, method=swept.method, digest=swept.digest, lengths=[length], candidates=candidates
+        name=name,
+        method=swept.method,
+        digest=swept.digest,
+        lengths=[length],
+        candidates=candidates,
+        warmed_on=swept.warmed_on,
     )
 
 

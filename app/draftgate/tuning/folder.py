@@ -57,7 +57,7 @@ class Folder:
             return _merged(kept, planned)
         # The results come first, as the mark that the folder's files are ours.
         self.save(planned)
-        (self.path / _REFERENCE).unlink(missing_ok=True)
+        self.forget_reference()
         return planned
 
     def save(self, results: Results) -> None:
@@ -69,12 +69,15 @@ class Folder:
         except (OSError, msgspec.DecodeError):
             return None  # The baseline can record it again.
 
+    def forget_reference(self) -> None:
+        (self.path / _REFERENCE).unlink(missing_ok=True)
+
     def save_reference(self, reference: Reference) -> None:
         self.write(_REFERENCE, msgspec.json.encode(reference).decode(), private=True)
 
     def write(self, name: str, text: str, *, private: bool = False) -> None:
         """All or nothing, so that an interruption leaves the last version whole."""
-        draft = self.path / f".{name}.tmp"
+        draft = (self.path / name).with_name(f".{Path(name).name}.tmp")
         try:
             with draft.open("w", encoding="utf-8") as file:
                 if private:
@@ -100,7 +103,8 @@ def open_folder(path: Path) -> Iterator[Folder]:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConfigError(
-                f"another `draftgate tune` is using {path}. Wait for it, or choose another --out"
+                f"another `draftgate tune` or `train` is using {path}. Wait for it, or choose "
+                "another --out"
             ) from None
         except OSError as error:
             raise ConfigError(f"--out {path} cannot be the folder: {error.strerror}") from error

@@ -1,4 +1,4 @@
-"""The flags that `tune` and `verify` share, and the defaults that depend on the machine."""
+"""The flags of `tune`, `verify` and `train`, and the defaults that depend on the machine."""
 
 import argparse
 import math
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from draftgate.config.fields import MAX_LENGTH
 from draftgate.tuning.comparison import DEFAULT_TOLERANCE
 from draftgate.tuning.results import Hardware
 
@@ -52,14 +53,19 @@ def numbers(least: int, most: int) -> Callable[[str], tuple[int, ...]]:
     return parse
 
 
-def add_shared_flags(parser: argparse.ArgumentParser) -> None:
+def path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def add_shared_flags(parser: argparse.ArgumentParser, *, prompts_required: bool = False) -> None:
     add = parser.add_argument
     add(
         "--prompts",
-        type=lambda text: Path(text).expanduser(),
-        metavar="FILE",
-        help="JSONL, JSON, an OpenAI batch, ShareGPT, CSV, or one prompt a line. "
-        "Default: a small built-in set.",
+        type=path,
+        required=prompts_required,
+        metavar="FILE|DIR",
+        help="A folder of captured traffic, JSONL, JSON, an OpenAI batch, ShareGPT, CSV, or one "
+        "prompt a line." + " Default: a small built-in set." * (not prompts_required),
     )
     add("--raw", action="store_true", help="Continue text prompts with no chat template.")
     add(
@@ -68,4 +74,42 @@ def add_shared_flags(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_TOLERANCE,
         metavar="LOGPROB",
         help="The largest margin at which another token is a numeric tie (default: %(default)s).",
+    )
+
+
+def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    on_gpu, on_cpu = (",".join(map(str, effort.concurrency)) for effort in (ON_GPU, ON_CPU))
+    add(
+        "--concurrency",
+        type=numbers(1, 2048),
+        metavar="N,N",
+        help=f"Numbers of streams (default: {on_gpu}; with no GPU, {on_cpu}).",
+    )
+    add(
+        "--lengths",
+        type=numbers(1, MAX_LENGTH),
+        metavar="N,N",
+        help="Proposal lengths (default: each drafter's candidate lengths).",
+    )
+    add("--repeats", type=number(int, 2, 1000), default=3, metavar="N", help="Default: 3.")
+    add(
+        "--seconds",
+        type=number(float, 0.1),
+        metavar="S",
+        help="About how long one measurement takes with no drafter "
+        f"(default: {ON_GPU.seconds}; with no GPU, {ON_CPU.seconds}).",
+    )
+    add(
+        "--max-tokens",
+        type=number(int, 2),
+        metavar="N",
+        help="The longest answer (default: each prompt's own or 256, less if time is short).",
+    )
+    add(
+        "--temperature",
+        type=number(float, 0),
+        default=0,
+        metavar="T",
+        help="For prompts that give none (default: 0).",
     )

@@ -1,6 +1,7 @@
 """Says what a run is doing, and how long it has left."""
 
 import sys
+import time
 from statistics import fmean
 
 from draftgate.tuning.results import Arm, Results
@@ -8,6 +9,19 @@ from draftgate.tuning.results import Arm, Results
 
 def say(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
+
+
+class Ticker:
+    """Says how a long stage is going, less often the longer it goes."""
+
+    def __init__(self) -> None:
+        self._began = self._last = time.monotonic()
+
+    def say(self, message: str) -> None:
+        now = time.monotonic()
+        if now - self._last >= min(max(10, (now - self._began) / 10), 120):
+            self._last = now
+            say(message)
 
 
 def printable(text: str) -> str:

@@ -38,7 +38,8 @@ def times(ratio: Estimate) -> str:
 def tied_with(winner: Recommendation) -> str:
     more = len(winner.ties) - _TIES_NAMED
     rest = f" and {more} more" if more > 0 else ""
-    return f"Tied with it in the sweep: {', '.join(winner.ties[:_TIES_NAMED])}{rest}."
+    subject = "no drafter" if winner.drafter == NONE else "it"
+    return f"Tied with {subject} in the sweep: {', '.join(winner.ties[:_TIES_NAMED])}{rest}."
 
 
 def total(measurements: Iterable[Measurement]) -> Counters:
@@ -142,6 +143,10 @@ def recommend(
             cautions=cautions + _wins_somewhere(results, ranked),
         )
     best = faster[0]
+    held = next((row for row in faster if row.drafter == results.incumbent), best)
+    if held is not best and _ties(results, held, best):
+        cautions.append(f"{best.drafter} does not clearly beat {held.drafter}, which stays.")
+        best = held
     tied = [row for row in faster if _ties(results, row, best)]
     # At equal speed `auto` is the safer choice, since it follows the traffic.
     winner = next((r for r in tied if r.drafter == best.drafter and r.length == AUTO), best)
@@ -185,7 +190,9 @@ def recommend(
 
 def _how_confirmed(arm: Arm) -> str:
     how = " That is the written config, measured in an engine of its own"
-    if arm.method == "suffix" and arm.speculative_config.get(SUFFIX_CACHE) != 0:
+    if arm.warmed_on:
+        how += f" that had answered {arm.warmed_on} other prompts"
+    elif arm.method == "suffix" and arm.speculative_config.get(SUFFIX_CACHE) != 0:
         how += ", but without drafts from other requests' outputs, which may add to it"
     return f"{how}."
 
@@ -231,14 +238,17 @@ def _why_none(ranked: list[Summary]) -> str:
     closest = f"The best, {label(best.drafter, best.length)}, runs at {times(best.speedup)}"
     if best.verdict == "slower":
         return f"No drafter beats none. {closest}."
-    worthwhile = (best.speedup.high or best.speedup.value) >= SMALLEST_DIFFERENCE
-    advice = " More --repeats may settle it." if worthwhile else ""
+    advice = " More --repeats may settle it." if _within_reach(best) else ""
     return f"No drafter clearly beats none. {closest}: a tie.{advice}"
+
+
+def _within_reach(row: Summary) -> bool:
+    return (row.speedup.high or row.speedup.value) >= SMALLEST_DIFFERENCE
 
 
 def after_a_tie(results: Results) -> list[str]:
     """What to do next where `none` is recommended although a drafter may be as fast."""
-    close = [row for row in results.summary if row.eligible and row.verdict != "slower"]
+    close = [row for row in results.summary if row.eligible and _within_reach(row)]
     if not (close and results.recommendation and results.recommendation.drafter == NONE):
         return []
     best = max(close, key=lambda row: row.speedup.value)

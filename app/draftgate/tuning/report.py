@@ -14,6 +14,8 @@ from draftgate.tuning import charts, confirmation, ranking, terminal
 from draftgate.tuning.progress import duration
 from draftgate.tuning.results import Measurement, Results
 
+_TEMPLATES = Path(__file__).with_name("templates")
+
 
 @dataclass(frozen=True)
 class Spread:
@@ -25,15 +27,21 @@ class Spread:
 
 
 def render_report(results: Results, serve_command: str) -> str:
+    return render_page(_TEMPLATES / "report.html", results, serve_command, command="tune")
+
+
+def render_page(template: Path, results: Results, serve_command: str, **more: object) -> str:
+    """`template` may extend the report's."""
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        loader=jinja2.FileSystemLoader([template.parent, _TEMPLATES]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters |= {"figure": _figure, "compact": _compact, "quote": shlex.quote}
-    return environment.get_template("report.html").render(
+    return environment.get_template(template.name).render(
+        more,
         results=results,
         serve_command=serve_command,
         finalists=confirmation.tried(results),

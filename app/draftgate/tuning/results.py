@@ -107,6 +107,8 @@ class Arm(BaseModel):
     """What `auto` chose among."""
     needs_longer: list[int] = []
     """Lengths at which vLLM runs this drafter only if a longer one is declared too."""
+    warmed_on: int = 0
+    """For suffix: the requests, none of them measured, whose answers it drafts from."""
     verification: Verification | None = None
     measurements: list[Measurement] = []
     error: str | None = None
@@ -166,6 +168,8 @@ class Results(BaseModel):
     hardware: Hardware
     workload: Workload
     notes: list[str] = []
+    incumbent: str | None = None
+    """A drafter that stays selected unless another clearly beats it."""
     arms: list[Arm]
     confirmations: list[Arm] = []
     """An engine for each config that was up for recommendation, at its one length or `auto`."""

@@ -2,18 +2,18 @@
 
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 from draftgate.config.schema import AUTO, NONE, Config
 from draftgate.errors import DraftgateError
-from draftgate.tuning import confirmation, verification
+from draftgate.tuning import confirmation, verification, warming
 from draftgate.tuning.arms import for_confirmation, for_sweep
 from draftgate.tuning.folder import Folder, FolderError, Reference
 from draftgate.tuning.progress import duration, say, seconds_left
 from draftgate.tuning.ranking import label
-from draftgate.tuning.results import Arm, Length, Results
+from draftgate.tuning.results import SUFFIX_CACHE, Arm, Length, Results
 from draftgate.tuning.serving import log_path, served
 from draftgate.workloads import load
 from draftgate.workloads.client import Client, State
@@ -37,8 +37,10 @@ class Sweep:
         scope: verification.Scope,
         results: Results,
         folder: Folder,
+        spare: Sequence[Prompt] = (),
     ) -> None:
         self._config = config
+        self._spare = list(spare)
         self._prompts = prompts
         self._scope = scope
         self._results = results
@@ -57,6 +59,7 @@ class Sweep:
     def run(self) -> None:
         while self._waiting:
             arm = self._waiting[0]
+            self._plan_warming(arm)
             self._in_engine(arm, for_sweep(self._config, arm), self._folder.logs, self._run_arm)
             del self._waiting[0]
         if not confirmation.finalists(self._results):
@@ -68,6 +71,29 @@ class Sweep:
             say(f"Confirming {label(arm.name, finalist.length)}, as its config will be written.")
             config = for_confirmation(self._config, arm, finalist.choice)
             self._in_engine(arm, config, self._folder.confirmation_logs, self._confirm)
+
+    def _plan_warming(self, arm: Arm) -> None:
+        """An arm that has begun goes on as it began."""
+        wanted = arm.method == "suffix" and arm.speculative_config.get(SUFFIX_CACHE) != 0
+        if wanted and not arm.measurements:
+            on_offer = len(self._spare or self._unmeasured())
+            arm.warmed_on = min(on_offer, warming.most(self._workload))
+            arm.notes.append(warming.warm_note(arm.warmed_on) if on_offer else warming.COLD_NOTE)
+
+    def _unmeasured(self) -> list[Request]:
+        assert self._reference  # The baseline runs first.
+        requests = self._reference.screening.requests(self._prompts, self._defaults)
+        return warming.unmeasured(requests, self._workload)
+
+    async def _warm_memory(self, arm: Arm, client: Client) -> None:
+        if not arm.warmed_on:
+            return
+        say(f"{arm.name}: answering {arm.warmed_on} other prompts, to draft from")
+        if spare := self._spare[: arm.warmed_on]:
+            requests = (await screen(client, spare, self._defaults)).requests(spare, self._defaults)
+        else:
+            requests = self._unmeasured()[: arm.warmed_on]
+        await warming.warm(client, requests, self._workload)
 
     def _in_engine(
         self,
@@ -89,6 +115,7 @@ class Sweep:
 
     async def _run_arm(self, arm: Arm, launched: float, client: Client) -> None:
         await self._read_engine(arm, client)
+        await self._warm_memory(arm, client)
 
         def announce(scenario: str) -> None:
             say(f"{arm.name}: output check, {scenario}")
@@ -117,6 +144,7 @@ class Sweep:
         self._require_same_vllm(await client.state())
         assert self._reference  # The baseline has run, if it had to.
         requests = self._reference.screening.requests(self._prompts, self._defaults)
+        await self._warm_memory(arm, client)
         say(f"{arm.name}: warming up")
         # No output check has gone before, so even `auto` finds the engine cold.
         for streams in self._workload.concurrency:

@@ -27,7 +27,7 @@ from draftgate.tuning.results import (
 )
 
 
-def tune_table(results: Results) -> str:
+def tune_table(results: Results, *, resumable: bool = True) -> str:
     streams = results.workload.concurrency
     heads = [f"{count} stream{'s' * (count > 1)}" for count in streams]
     speeds = [f"{baseline_speed(results, count):.1f} tok/s" for count in streams]
@@ -61,7 +61,7 @@ def tune_table(results: Results) -> str:
             lines.append(f"Its candidate lengths: {', '.join(map(str, winner.candidate_lengths))}.")
         if winner.ties:
             lines.append(tied_with(winner))
-        lines += winner.cautions + after_a_tie(results)
+        lines += winner.cautions + after_a_tie(results) * resumable
     return printable("\n".join([*lines, *cautions_of_method(results)]))
 
 
@@ -77,10 +77,12 @@ def _figures(results: Results, arm: Arm, length: Length, overall: Estimate | Non
     ]
 
 
-def config_comment(name: str, winner: Recommendation) -> str:
+def config_comment(name: str, winner: Recommendation, command: str = "tune") -> str:
     """The head of the written config."""
-    text = printable(f"`draftgate tune` selected {winner.drafter} for {name}. {winner.reason}")
-    return "".join(f"# {line}\n" for line in textwrap.wrap(text, 98, break_on_hyphens=False))
+    text = f"`draftgate {command}` selected {winner.drafter} for {name}. {winner.reason}"
+    return "".join(
+        f"# {line}\n" for line in textwrap.wrap(printable(text), 98, break_on_hyphens=False)
+    )
 
 
 def verify_table(drafter: str, verification: Verification) -> str:

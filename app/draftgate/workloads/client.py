@@ -19,6 +19,10 @@ from draftgate.speculation.counters import Counters
 from draftgate.speculation.setting import Length
 
 TOP_LOGPROBS = 20
+_PROMPT = (
+    *("model", "prompt", "messages", "tools", "documents", "chat_template_kwargs"),
+    *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
+)
 Body = dict[str, Any]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -114,8 +118,7 @@ class Client:
 
     async def room(self, body: Body) -> int:
         """The tokens that the context has left after this prompt."""
-        keys = ("prompt", "messages", "tools", "chat_template_kwargs")
-        answer = await self._json("POST", "/tokenize", {k: body[k] for k in keys if k in body})
+        answer = await self._json("POST", "/tokenize", {k: body[k] for k in _PROMPT if k in body})
         return int(answer["max_model_len"] - answer["count"])
 
     async def spell(self, tokens: list[int]) -> str:
@@ -140,6 +143,9 @@ class Client:
         if (tokens := _tokens(event := _last_event(tail))) is None:
             raise DraftgateError(f"a stream ended early: {_message(event) or 'nothing was sent'}")
         return Timing(first, end, tokens)
+
+    async def answer(self, body: Body) -> None:
+        await self._json("POST", _route(body), body)
 
     async def generate(self, body: Body, *, logprobs: bool) -> Output:
         body = {**body, "return_token_ids": True}

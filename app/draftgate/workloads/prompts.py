@@ -1,12 +1,14 @@
-"""The prompts of a run: the user's file, or the built-in set."""
+"""The prompts of a run: the user's file, captured traffic, or the built-in set."""
 
 import hashlib
 import json
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from draftgate.config.schema import Model
 from draftgate.errors import ConfigError
+from draftgate.workloads.captured import Audience, is_captured, load_traffic
 from draftgate.workloads.prompt_files import read_records
 from draftgate.workloads.prompt_records import Prompt, to_prompt
 
@@ -24,6 +26,7 @@ class Sample:
     """The file's name; None for the built-in set."""
     total: int
     prompts: list[Prompt]
+    notes: list[str] = field(default_factory=list)
 
     @property
     def digest(self) -> str:
@@ -49,10 +52,19 @@ def load_prompts(path: Path) -> list[Prompt]:
     return prompts
 
 
-def load_sample(path: Path | None) -> Sample:
+def audience_of(name: str, model: Model) -> Audience:
+    return Audience((name, *model.aliases, model.model), model.adapters, model.env)
+
+
+def load_sample(
+    path: Path | None, audience: Audience | None = None, size: int = SAMPLE_SIZE
+) -> Sample:
     """A seeded draw from the whole file, since files are often sorted by topic or by length."""
+    if path and is_captured(path):
+        traffic = load_traffic(path, audience or Audience(), size)
+        return Sample(path.absolute().name, traffic.total, traffic.prompts, traffic.notes)
     prompts = load_prompts(path or BUILT_IN)
     if path is None:
         return Sample(None, len(prompts), prompts)  # Its kinds already alternate.
-    drawn = random.Random(0).sample(prompts, min(len(prompts), SAMPLE_SIZE))
+    drawn = random.Random(0).sample(prompts, min(len(prompts), size))
     return Sample(path.name, len(prompts), drawn)

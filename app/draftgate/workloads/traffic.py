@@ -9,6 +9,8 @@ from draftgate.workloads.prompt_records import Prompt, as_messages
 
 DEFAULT_MAX_TOKENS = 256
 _LEAST_ROOM = 8
+# Only a generation shows whether the server takes these: tools need a parser, for one.
+_MAY_BE_REFUSED = ("tools", "thinking_token_budget")
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,10 @@ class Request:
 
     def limited(self, max_tokens: int, **more: object) -> "Request":
         limit = min(self.body["max_tokens"], max_tokens, self.room)
-        return Request(self.place, {**self.body, "max_tokens": limit, **more}, self.room)
+        body = {**self.body, "max_tokens": limit, **more}
+        if isinstance(least := body.get("min_tokens"), int):
+            body["min_tokens"] = min(least, limit)
+        return Request(self.place, body, self.room)
 
 
 @dataclass(frozen=True)
@@ -42,24 +47,30 @@ class Screening:
 
     def requests(self, prompts: list[Prompt], defaults: Defaults) -> list[Request]:
         return [
-            Request(prompt.place, _body(prompt, defaults, self.has_chat_template), room)
+            Request(prompt.place, to_body(prompt, defaults, self.has_chat_template), room)
             for prompt, room in zip(prompts, self.rooms, strict=True)
             if room >= _LEAST_ROOM
         ]
 
 
-async def screen(client: Client, prompts: list[Prompt], defaults: Defaults) -> Screening:
-    """Finds the prompts that the model cannot take, so that none fails in mid-run."""
+async def has_chat_template(client: Client) -> bool:
     try:
         await client.room({"messages": as_messages("Hello")})
-        has_template = True
     except Refused:
-        has_template = False
+        return False
+    return True
+
+
+async def screen(client: Client, prompts: list[Prompt], defaults: Defaults) -> Screening:
+    """Finds the prompts that the model cannot take, so that none fails in mid-run."""
+    has_template = await has_chat_template(client)
     faults: list[str] = []
 
     async def room(prompt: Prompt) -> int:
         try:
-            left = await client.room(_body(prompt, defaults, has_template))
+            left = await client.room(body := to_body(prompt, defaults, has_template))
+            if left >= _LEAST_ROOM and any(key in body for key in _MAY_BE_REFUSED):
+                await client.answer({**body, "max_tokens": 1, "min_tokens": 0})
         except Refused as error:
             faults.append(f"{prompt.place}: {error}")
             return 0
@@ -89,7 +100,7 @@ def take(requests: list[Request], start: int, count: int) -> list[Request]:
     return taken
 
 
-def _body(prompt: Prompt, defaults: Defaults, has_chat_template: bool) -> Body:
+def to_body(prompt: Prompt, defaults: Defaults, has_chat_template: bool) -> Body:
     raw = prompt.raw or defaults.raw or not has_chat_template
     if raw and isinstance(prompt.content, str):
         content: Body = {"prompt": prompt.content}

@@ -1,0 +1,133 @@
+"""`draftgate train`: train a drafter on the user's prompts, judge it, and write its config."""
+
+import argparse
+from pathlib import Path
+
+from draftgate import installed
+from draftgate.cli import arguments
+from draftgate.cli.output import whole_config
+from draftgate.config.fields import method_name
+from draftgate.drafters.resolved import ResolvedModel
+from draftgate.training import verdict
+from draftgate.training.blueprint import METHODS, Blueprint, draw_up, require_trainer
+from draftgate.training.pipeline import ON_CPU, ON_GPU, Pipeline
+from draftgate.training.report import render_training
+from draftgate.training.split import Split, split
+from draftgate.training.workspace import DEFAULT_CAP, DRAFTER, Record, Workspace
+from draftgate.tuning import options
+from draftgate.tuning.arms import digest, resolve_subject
+from draftgate.tuning.folder import CONFIG, REPORT, open_folder
+from draftgate.tuning.options import number
+from draftgate.tuning.progress import printable, say
+from draftgate.tuning.ranking import disqualification
+from draftgate.tuning.run import winning_config
+from draftgate.tuning.terminal import tune_table
+from draftgate.workloads.captured import is_captured
+from draftgate.workloads.prompts import audience_of, load_sample
+
+_MOST_PROMPTS = 200_000
+
+
+def run(argv: list[str]) -> int:
+    args, loaded = arguments.parse(_parser(), argv)
+    installed.require_vllm()
+    require_trainer()
+    resolved, subject = resolve_subject(loaded.config)
+    whole = whole_config(_parser(), argv, resolved.config)
+    blueprint = draw_up(subject.name, subject.model, args.method, args.start)
+    with open_folder(args.out) as folder:
+        workspace = Workspace(folder)
+        record, prompts = _begin_or_resume(args, subject, blueprint, workspace)
+        pipeline = Pipeline(args, resolved.config, blueprint, record, workspace)
+        try:
+            results = pipeline.run(prompts)
+        except BaseException:
+            say(f"The same command resumes the run. Until it ends, {args.out} holds users' text.")
+            raise
+        setbacks = verdict.setbacks(record, results, pipeline.head, str(workspace.drafter))
+        text = winning_config(results, pipeline.with_head(whole.config), "train")
+        folder.write(CONFIG, text, private=whole.private)
+        folder.write(REPORT, render_training(record, results, setbacks, whole.serve_command))
+        workspace.finish(record)
+    print(tune_table(results, resumable=False))
+    print(printable("\n".join(["", verdict.summary(record), *setbacks])))
+    print(f"\nReport: {args.out / REPORT}\nServe:  {whole.serve_command}")
+    return 1 if disqualification(results, results.arm(pipeline.head)) else 0
+
+
+def _begin_or_resume(
+    args: argparse.Namespace, subject: ResolvedModel, blueprint: Blueprint, workspace: Workspace
+) -> tuple[Record, Split]:
+    audience = audience_of(subject.name, subject.model)
+    # Captured traffic keeps growing, so it is known by its place, and read only once.
+    growing = is_captured(args.prompts)
+    sample = None if growing else load_sample(args.prompts, audience, _MOST_PROMPTS)
+    identity = {
+        "the model": [subject.model.model, subject.model.engine.get("revision")],
+        "the prompts": sample.digest if sample else args.prompts.resolve(),
+        "--method or --from": [blueprint.method, args.start],
+        "--raw, --temperature or --max-tokens": [args.raw, args.temperature, args.max_tokens],
+    }
+    digests = {name: digest(value) for name, value in identity.items()}
+    record = Record(method=blueprint.method, start=args.start, identity=digests)
+    if kept := workspace.earlier(record):
+        say("Resuming, with the prompts that the run began with.")
+        return kept, workspace.prompts()
+    sample = sample or load_sample(args.prompts, audience, _MOST_PROMPTS)
+    for note in sample.notes:
+        say(note)
+    prompts = split(sample.prompts)
+    workspace.cap(blueprint, args.max_disk_gb)
+    record.aside, record.prompts = len(prompts.aside), len(prompts.training)
+    record.duplicates, record.notes = prompts.duplicates, sample.notes
+    say(f"{record.prompts:,} prompts to train on, and {record.aside} set aside for judging.")
+    workspace.begin(record, prompts)
+    return record, prompts
+
+
+def _head(text: str) -> str:
+    """A folder as an absolute path, or a hub id."""
+    path = Path(text).expanduser()
+    return str(path.resolve()) if path.exists() else text
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = arguments.parser(
+        "train",
+        "Train a drafter on the model's own answers to your prompts. Then measure it, on prompts\n"
+        "that were set aside, against no drafter and the selected one, and write the winner's\n"
+        "config with a report. The same command resumes an interrupted run.",
+    )
+    add = parser.add_argument
+    add(
+        "--out",
+        type=options.path,
+        required=True,
+        metavar="DIR",
+        help=f"Where {DRAFTER}/, {CONFIG} and {REPORT} go.",
+    )
+    options.add_shared_flags(parser, prompts_required=True)
+    add("--method", type=method_name, choices=METHODS, help="Default: eagle3, or that of --from.")
+    add("--from", dest="start", type=_head, metavar="HEAD", help="A head to continue.")
+    add(
+        "--minutes",
+        type=number(float, 0.01),
+        metavar="N",
+        help=f"The most time for the training itself (default: {ON_GPU.minutes}; with no GPU, "
+        f"{ON_CPU.minutes}).",
+    )
+    add(
+        "--passes",
+        type=number(int, 1),
+        metavar="N",
+        help="The most passes over the answers (default: 12, or more to make 1,000 steps).",
+    )
+    add(
+        "--max-disk-gb",
+        type=number(float, 0.001),
+        metavar="GB",
+        help="The cap on hidden states "
+        f"(default: half the free space, up to {DEFAULT_CAP / 1e9:g}).",
+    )
+    options.add_sweep_flags(parser)
+    return parser

@@ -1,0 +1,1 @@
+"""`draftgate train`: answers, hidden states, the trainer and its judging."""

@@ -1,0 +1,102 @@
+"""Runs the trainer's process, and says how it is going."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from draftgate.config.schema import Model
+from draftgate.errors import DraftgateError
+from draftgate.messages.training import HEAD_FOLDER, PROGRESS_FILE, Job, Learning
+from draftgate.supervisor.job import run_module
+from draftgate.training.blueprint import Blueprint
+from draftgate.training.workspace import Workspace
+from draftgate.tuning.progress import Ticker, duration, say
+
+_HUB_OPTIONS = {"revision": "revision", "download_dir": "cache_dir", "hf_token": "token"}
+_NO_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
+
+
+class Fitting:
+    def __init__(
+        self,
+        model: Model,
+        blueprint: Blueprint,
+        start: str | None,
+        seconds: float,
+        passes: int | None,
+        workspace: Workspace,
+    ) -> None:
+        options = {ours: model.engine.get(theirs) for theirs, ours in _HUB_OPTIONS.items()}
+        self._job = Job(
+            method=blueprint.method,
+            target=model.model,
+            hub_options={k: str(v) for k, v in options.items() if v and v is not True},
+            trust_remote_code=bool(model.engine.get("trust_remote_code")),
+            taps=blueprint.taps,
+            start=start,
+            devices=list(model.devices) if model.devices else None,
+            seconds=seconds,
+            passes=passes,
+            samples=str(workspace.samples),
+            folder=str(workspace.trainer),
+        )
+        # The image keeps the trainer's own packages apart from vLLM's.
+        paths = (
+            (os.environ | model.env).get(name) for name in ("DRAFTGATE_TRAINER_PATH", "PYTHONPATH")
+        )
+        self._env = model.env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        self._workspace = workspace
+        self._log = workspace.folder.logs / "trainer.log"
+
+    def rehearse(self) -> None:
+        """Builds the head without training it, so that a fault shows before the answering."""
+        self._run("rehearse", "could not build a head", _NO_GPUS, lambda: None)
+
+    def train(self) -> Learning:
+        head, ticker = self._workspace.trainer / HEAD_FOLDER, Ticker()
+
+        def report() -> None:
+            with contextlib.suppress(OSError):
+                ticker.say(_described(self._progress()))
+
+        if not head.exists():
+            say(f"Training for up to {duration(self._job.seconds)} (log: {self._log})")
+            self._run("train", "failed", {}, report)
+        self._workspace.drafter.mkdir(exist_ok=True)
+        for file in head.iterdir():
+            # Not moved: speculators leaves the weights closed to a server that has another user.
+            shutil.copyfile(file, self._workspace.drafter / file.name)
+        return self._progress()
+
+    def _progress(self) -> Learning:
+        return Learning.model_validate_json((self._workspace.trainer / PROGRESS_FILE).read_bytes())
+
+    def _run(
+        self, verb: str, failed: str, env: Mapping[str, str], tick: Callable[[], None]
+    ) -> None:
+        # In a file, since arguments are public and the job may hold a hub token.
+        file = Path(self._job.folder, "job.json")
+        file.write_text(self._job.model_dump_json())
+        self._log.parent.mkdir(exist_ok=True)
+        try:
+            run_module(
+                ["draftgate.training.trainer", verb, str(file)],
+                {**self._env, **env},
+                self._log,
+                tick,
+            )
+        except DraftgateError as error:
+            raise DraftgateError(
+                f"the trainer {failed}: {error}\n  Its log: {self._log}"
+            ) from error
+
+
+def _described(learning: Learning) -> str:
+    line = f"Step {learning.step} on {learning.device}"
+    if learning.curve:
+        line += f", accepted length {learning.curve[-1].accepted_length:.2f}"
+    if learning.progress:
+        line += f", about {duration(learning.seconds * (1 / learning.progress - 1))} left"
+    return line

@@ -1,0 +1,1 @@
+"""The trainer's process, the only one that imports speculators."""

@@ -1,0 +1,19 @@
+"""`python -m draftgate.training.trainer rehearse|train JOB.json`."""
+
+import os
+import sys
+from pathlib import Path
+
+from draftgate import host, installed
+from draftgate.messages.training import Job
+
+if __name__ == "__main__":
+    installed.hide_mismatched_add_ons()
+    # Before torch reads them.
+    os.environ.setdefault("OMP_NUM_THREADS", str(host.usable_cores()))
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    from draftgate.training.trainer import launch
+
+    verb, file = sys.argv[1:]
+    run = launch.rehearse if verb == "rehearse" else launch.train
+    run(Job.model_validate_json(Path(file).read_bytes()))

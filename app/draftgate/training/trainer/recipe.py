@@ -1,0 +1,57 @@
+"""The settings of speculators' trainer, for a CPU or for GPUs."""
+
+from pathlib import Path
+from typing import Any
+
+from speculators.train.config import TrainConfig
+from speculators.train.vocab_mapping import get_target_vocab_size
+
+from draftgate import host
+from draftgate.messages.training import Job
+from draftgate.training.trainer.corpus import Corpus
+
+_SMALLEST_VOCABULARY, _LARGEST_VOCABULARY = 2048, 32768
+_ON_CPU = {
+    "draft_attn_impl": "sdpa",  # Flex attention has no backward pass there.
+    "loss_implementation": "eager",  # The fused one is Triton's.
+    "optimizer": "adamw",
+    "num_workers": 0,
+    "max_anchors": 64,
+}
+_ON_GPU = {"num_workers": 4}
+
+
+def batch_tokens(corpus: Corpus, *, on_gpu: bool) -> int:
+    """Room for the longest sample, in whole blocks of flex attention."""
+    return max(4096 if on_gpu else 512, -(-corpus.longest // 128) * 128)
+
+
+def settings(job: Job, target: str, corpus: Corpus, start: Path, *, on_gpu: bool) -> Any:
+    chosen: dict[str, Any] = {
+        "speculator_type": job.method,
+        "verifier_name_or_path": target,
+        "trust_remote_code": job.trust_remote_code,
+        "data_path": str(corpus.folder),
+        "save_path": str(corpus.folder.with_name("checkpoints")),
+        "on_missing": "raise",  # Its default calls a server at port 8000.
+        "total_seq_len": batch_tokens(corpus, on_gpu=on_gpu),
+        "train_data_ratio": corpus.training_share,
+        "scheduler_type": "none",  # The session sets the rate, by the clock.
+        "log_freq": 50,
+        **(_ON_GPU if on_gpu else _ON_CPU),
+    }
+    if not on_gpu and host.emulates_bfloat16():
+        chosen["hidden_states_dtype"] = "float32"
+    if job.start:
+        # A lower rate, so that it keeps what it knows.
+        chosen |= {"from_pretrained": str(start), "lr": 2e-4 if on_gpu else 5e-4}
+    else:
+        chosen |= {"target_layer_ids": job.taps, "lr": 1e-3 if on_gpu else 2e-3}
+        size = min(1 << corpus.distinct_tokens.bit_length(), _LARGEST_VOCABULARY)
+        size = max(size, _SMALLEST_VOCABULARY)
+        if size < get_target_vocab_size(None, target, job.trust_remote_code):
+            chosen["draft_vocab_size"] = size
+        if job.method == "dflash" and not on_gpu:
+            # Five layers and 16 places would cost a CPU more than they save.
+            chosen |= {"num_layers": 1, "block_size": 8}
+    return TrainConfig.from_sources(cli=chosen, argv=[])

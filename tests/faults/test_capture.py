@@ -1,0 +1,37 @@
+"""Capture in a running gateway."""
+
+from draftgate.workloads.prompts import load_sample
+from tests.faults.support import ask, serve
+from tests.harness import wait_for
+
+
+def test_two_replicas_share_a_folder_and_keep_only_answered_generations(tmp_path):
+    env, key = {"DRAFTGATE_API_KEY": "the-key"}, {"Authorization": "Bearer the-key"}
+    with serve("--capture-dir", tmp_path, env=env) as one, serve(capture=str(tmp_path)) as two:
+        assert "capture is on. Users' text is kept in" in one.log
+        assert ask(one, headers=key | {"X-User": "the-user"}, prompt="first").is_success
+        assert ask(one, prompt="unauthorised").status_code == 401
+        assert ask(two, prompt="failed", act="error").status_code == 500
+        assert ask(two, prompt="private", store=False).is_success
+        assert ask(two, "/tokenize", prompt="no generation").is_success
+        assert ask(two, prompt="second", stream=True).is_success
+        wait_for(lambda: two.model()["capture"]["captured"] == 1)
+        assert two.metrics().get("draftgate_captured_requests_total", model_name="m") == 1
+        one.process.terminate()
+        assert one.process.wait(30) == 0
+    assert sorted(prompt.content for prompt in load_sample(tmp_path).prompts) == ["first", "second"]
+    assert not any("the-" in file.read_text() for file in tmp_path.iterdir())
+
+
+def test_a_folder_that_cannot_be_written_fails_no_request_and_is_used_once_it_can(tmp_path):
+    (obstacle := tmp_path / "traffic").touch()
+    with serve(capture=str(obstacle)) as gateway:
+        assert ask(gateway, prompt="lost").is_success
+        dropped = "draftgate_capture_dropped_total"
+        wait_for(lambda: gateway.metrics().get(dropped, reason="disk_error") == 1)
+        assert f"cannot write to {obstacle}" in gateway.model()["capture"]["error"]
+        assert gateway.log.count("cannot write to") == 1
+        obstacle.unlink()
+        assert ask(gateway, prompt="kept").is_success
+        wait_for(lambda: gateway.model()["capture"]["captured"] == 1)
+        assert gateway.model()["capture"]["error"] is None

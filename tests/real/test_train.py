@@ -1,0 +1,193 @@
+"""The whole loop on a tiny target: capture, train, judge and serve."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file, save_file
+
+from draftgate.messages.training import Job, Learning
+from draftgate.supervisor.job import run_module
+from draftgate.training.workspace import Record
+from draftgate.tuning.results import read_results
+from tests.harness import environment, serve, wait_for
+from tests.tiny import ALPHABET, FIVE, checkpoint, greedy_text
+from tests.tiny.weights import embedding
+
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
+
+PROMPTS = [f"private {n} {ALPHABET[n % len(ALPHABET)]}" for n in range(80)]
+TOKENS = 30
+BRIEF = f"--lengths 3 --concurrency 2 --repeats 2 --seconds 0.1 --max-tokens {TOKENS} --raw"
+MODEL = {key: value for key, value in FIVE["eagle3"].model().items() if key != "drafter"}
+
+
+class Training:
+    def __init__(self, folder, model, *flags):
+        self.out = folder / "out"
+        other = {"model": str(checkpoint("soft_target")), "aliases": ["kept"]}
+        (folder / "mine.yaml").write_text(yaml.safe_dump({"models": {"m": model, "other": other}}))
+        (folder / "prompts.txt").write_text("\n".join(PROMPTS))
+        words = "-m draftgate train --config mine.yaml --only m --prompts prompts.txt --out out"
+        self._command = [sys.executable, *words.split(), *BRIEF.split(), *map(str, flags)]
+        self._settings = {"cwd": folder, "env": environment(), "text": True}
+
+    def interrupt(self, when):
+        with subprocess.Popen(self._command, stderr=subprocess.PIPE, **self._settings) as process:
+            wait_for(lambda: process.poll() is not None or when(), timeout=400)
+            process.send_signal(signal.SIGINT)
+            said = process.stderr.read()
+        assert process.returncode == 130, said
+        return said
+
+    def run(self):
+        return subprocess.run(self._command, capture_output=True, **self._settings)
+
+    def finish(self):
+        done = self.run()
+        assert done.returncode == 0, done.stdout + done.stderr
+        record = Record.model_validate_json((self.out / "training.json").read_text())
+        results = read_results(self.out / "results.json")
+        [served] = (r for r in results.summary if (r.drafter, r.length) == ("trained", 3))
+        found = {"record": record, "curve": record.learning.curve, "results": results}
+        return SimpleNamespace(out=self.out, done=done, served=served, **found)
+
+
+@pytest.fixture(scope="module")
+def eagle(tmp_path_factory):
+    """From captured traffic, and interrupted while it trains."""
+    folder = tmp_path_factory.mktemp("eagle")
+    with serve({"models": {"m": MODEL}}, "--capture-dir", folder / "traffic") as gateway:
+        gateway.complete(PROMPTS[:40] * 2, TOKENS)
+        # A stop string ends a request outside the engine's core.
+        gateway.complete(PROMPTS[40:], TOKENS, stop=["mn"])
+        wait_for(lambda: gateway.model()["capture"]["captured"] == 2)
+    model = MODEL | {"drafter": "ngram", "capture": str(folder / "traffic")}
+    training = Training(folder, model, "--prompts", "traffic", "--passes", 25)
+    work = training.out / "work"
+    said = training.interrupt(lambda: any(work.glob("trainer/checkpoints/[4-9]")))
+    samples = [load_file(file) for file in work.glob("samples/*.safetensors")]
+    mode = work.stat().st_mode & 0o777
+    shutil.rmtree(folder / "traffic")
+    (folder / "traffic").mkdir()  # It has rotated meanwhile.
+    return SimpleNamespace(said=said, samples=samples, mode=mode, **vars(training.finish()))
+
+
+def test_each_stored_state_is_that_of_its_token_and_the_mask_covers_the_answer(eagle):
+    # The target's layers change nothing, so every one gives the token's embedding.
+    table = torch.tensor(embedding()).bfloat16()
+    assert len(eagle.samples) > 55
+    for sample in eagle.samples:
+        tokens, mask = sample["token_ids"], sample["loss_mask"]
+        assert torch.equal(sample["hidden_states"], table[tokens][:, None].expand(-1, 4, -1))
+        prompt, answer = (bytes(tokens[part].tolist()).decode() for part in (~mask, mask))
+        assert prompt in PROMPTS and answer == greedy_text(prompt, len(answer))
+
+
+def test_no_prompt_that_is_trained_on_is_judged(eagle):
+    assert (eagle.record.prompts, eagle.record.aside, eagle.record.duplicates) == (64, 16, 40)
+    assert eagle.results.workload.prompts == 16
+
+
+def test_acceptance_rose_and_vllm_confirms_it_against_the_present_drafter(eagle):
+    assert eagle.curve[0].accepted_length < 1.5 and eagle.served.mean_accepted_length > 3.5
+    assert [arm.name for arm in eagle.results.arms] == ["none", "ngram", "trained"]
+    assert eagle.results.arm("trained").verification.passed
+
+
+def test_the_same_command_resumes_the_training_where_it_stopped(eagle):
+    assert "The same command resumes" in eagle.said and "[1/3]" not in eagle.done.stderr
+    assert "Found checkpoint" in (eagle.out / "logs/trainer.log").read_text()
+    steps = [point.step for point in eagle.curve]
+    assert steps == sorted(set(steps)) and steps[0] == 0
+    assert eagle.record.learning.progress == 1
+
+
+def test_users_text_is_private_while_it_runs_and_gone_afterwards(eagle):
+    assert eagle.mode == 0o700
+    files = [file for file in eagle.out.rglob("*") if file.is_file()]
+    assert [file.name for file in files if re.search(rb"private \d", file.read_bytes())] == []
+    assert not (eagle.out / "work").exists()
+
+
+def test_the_written_config_is_the_users_whole_one_and_serves_the_head(eagle):
+    written = yaml.safe_load((eagle.out / "draftgate.yaml").read_text())
+    model = written["models"]["m"]
+    assert written["models"]["other"]["aliases"] == ["kept"] and "capture" in model
+    assert model["drafters"]["trained"]["model"] == str(eagle.out / "drafter")
+    assert model["drafter"] == eagle.results.recommendation.drafter
+    with serve(written, "--only", "m", "--drafter", "trained", "--spec-tokens", 3) as gateway:
+        assert gateway.text("abc", 40) == greedy_text("abc", 40)
+        assert gateway.metrics().get("draftgate_mean_accepted_length") > 3.5
+        assert gateway.model()["warnings"] == []
+
+
+def test_the_report_has_the_curve_and_the_acceptance_by_position(eagle):
+    page = (eagle.out / "report.html").read_text()
+    assert page.count("<title>Step ") == len(eagle.curve) > 5
+    assert "Acceptance by position" in page
+
+
+@pytest.mark.parametrize(("method", "taps"), [("eagle3", [2, 4, 5]), ("dflash", [2, 4, 6])])
+def test_a_head_of_another_format_keeps_what_it_knows_and_the_clock_ends_its_training(
+    eagle, tmp_path, method, taps
+):
+    for number, sample in enumerate(eagle.samples):
+        save_file(sample, tmp_path / f"{number}.safetensors")
+    job = Job(
+        method=method,
+        target=MODEL["model"],
+        start=str(checkpoint(method)),
+        hub_options={},
+        trust_remote_code=False,
+        taps=taps,
+        devices=None,
+        seconds=1e-6,
+        samples=str(tmp_path),
+        folder=str(tmp_path),
+    )
+    (tmp_path / "job.json").write_text(job.model_dump_json())
+    words = ["draftgate.training.trainer", "train", str(tmp_path / "job.json")]
+    run_module(words, MODEL["env"], tmp_path / "log")
+    learning = Learning.model_validate_json((tmp_path / "progress.json").read_text())
+    assert [point.step for point in learning.curve] == [0, 1]
+    assert learning.curve[0].positions[0] > 0.5
+
+
+@pytest.mark.latest
+def test_dflash_learns(tmp_path):
+    run = Training(tmp_path, MODEL, "--method", "dflash", "--passes", 35).finish()
+    assert run.curve[0].accepted_length < 1.5 and run.served.mean_accepted_length > 3
+
+
+def test_a_fine_tune_continues_its_base_models_head_within_the_cap_on_disk(eagle, tmp_path):
+    fine_tune = shutil.copytree(checkpoint("target"), tmp_path / "fine-tune")
+    weights = load_file(fine_tune / "model.safetensors")
+    letters = weights["lm_head.weight"][:, : len(ALPHABET)]
+    letters.copy_(letters.roll(-2, 1))  # It skips two letters.
+    save_file(weights, fine_tune / "model.safetensors", {"format": "pt"})
+    flags = ("--from", eagle.out / "drafter", "--passes", 4, "--max-disk-gb", 0.014)
+    training = Training(tmp_path, MODEL | {"model": str(fine_tune)}, *flags)
+    (tmp_path / "prompts.txt").write_text("\n".join("x" * 300 + prompt for prompt in PROMPTS))
+    run = training.finish()
+    # Held to the model that its config names, it would look right from the start.
+    assert run.curve[0].accepted_length < 1.5 and run.served.mean_accepted_length > 3
+    config = json.loads((run.out / "drafter/config.json").read_text())
+    assert config["speculators_config"]["verifier"]["name_or_path"] == str(fine_tune)
+    assert run.record.learning.samples == 0.014e9 // (341 * (4 * 128 * 2 + 9))
+    assert "The cap on disk was reached" in (run.out / "report.html").read_text()
+
+
+def test_a_target_that_gives_no_hidden_states_is_refused_before_it_answers(tmp_path):
+    training = Training(tmp_path, MODEL | {"model": str(checkpoint("mtp_target"))})
+    done = training.run()
+    assert done.returncode == 1, done.stderr
+    assert "hidden states" in done.stderr and "--drafter ngram" in done.stderr
+    assert not list(training.out.glob("work/samples/*.safetensors"))

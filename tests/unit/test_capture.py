@@ -1,0 +1,201 @@
+"""What capture keeps, where it keeps it, and how it reads back."""
+
+import errno
+import json
+import os
+import resource
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from draftgate.config.load import load
+from draftgate.config.schema import Capture
+from draftgate.errors import ConfigError
+from draftgate.gateway import capture
+from draftgate.gateway.capture_files import CaptureFiles
+from draftgate.workloads.capture_format import CHAT, COMPLETIONS, MESSAGES, RESPONSES, to_line
+from draftgate.workloads.captured import Audience
+from draftgate.workloads.prompts import load_sample
+from draftgate.workloads.traffic import Defaults, to_body
+
+RECORDED = Path(__file__).with_name("data") / "captured_v1.jsonl"
+
+
+def line(route=COMPLETIONS, served="m", adapter=None, **body):
+    return to_line(served, adapter, route, json.dumps(body).encode())
+
+
+def folder_of(tmp_path, *lines):
+    (tmp_path / "traffic.jsonl").write_bytes(b"".join(lines))
+    return tmp_path
+
+
+def test_a_line_is_an_openai_batch_request_with_a_version():
+    record = json.loads(line(prompt="naïve\n", max_tokens=5, stream=True))
+    assert record.pop("custom_id")
+    assert record == {
+        "draftgate_capture": 1,
+        "served_model": "m",
+        "adapter": None,
+        "method": "POST",
+        "url": COMPLETIONS,
+        "body": {"prompt": "naïve\n", "max_tokens": 5},
+    }
+
+
+@pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
+def test_nothing_that_identifies_a_user_or_opens_a_door_is_kept(route):
+    fields = ["user", "safety_identifier", "prompt_cache_key", "cache_salt", "request_id"]
+    fields += ["session_id", "api_key", "a_field_of_next_year"]
+    turns = [{"role": "user", "name": "SECRET", "content": "hello"}]
+    kept = line(
+        route,
+        **dict.fromkeys(fields, "SECRET"),
+        **dict.fromkeys(["messages", "input"], turns),
+        metadata={"user_id": "SECRET"},
+        prompt={"id": "p", "variables": {"customer": "SECRET"}},
+        tools=[{"type": "mcp", "headers": {"Key": "SECRET"}, "authorization": "SECRET"}],
+        system=[{"type": "text", "text": "x-anthropic-billing-header: SECRET"}],
+    )
+    assert b"hello" in kept and b"SECRET" not in kept
+
+
+@pytest.mark.parametrize("store", [False, "false", 0, "no"])
+def test_a_request_that_asks_not_to_be_stored_is_not(store):
+    assert line(prompt="a", store=store) is None
+    assert line(prompt="a", store=True) and line(prompt="a", store=None)
+
+
+@given(st.lists(st.integers(1, 3000), min_size=1, max_size=120), st.integers(1, 3))
+def test_files_stay_within_the_cap_and_keep_the_newest(tmp_path_factory, sizes, replicas):
+    folder, cap = tmp_path_factory.mktemp("files"), 2**16
+    writers = [CaptureFiles(folder, "org/m", cap) for _ in range(replicas)]
+    for number, size in enumerate(sizes):
+        writers[number % replicas].append(newest := b"%d %s\n" % (number, b"x" * size))
+    stored = b"".join(file.read_bytes() for file in folder.iterdir())
+    assert len(stored) <= cap + (replicas - 1) * cap // 16
+    assert len(stored) >= min(sum(sizes), cap * 3 // 4) and newest in stored
+    assert {file.stat().st_mode & 0o777 for file in folder.iterdir()} == {0o600}
+
+
+def test_only_the_models_own_files_are_deleted(tmp_path):
+    CaptureFiles(tmp_path, "org_m", 2**16).append(b"another model's\n")
+    ours = CaptureFiles(tmp_path, "org/m", 2**16)
+    ours.append(b"the oldest\n")
+    [oldest] = (file for file in tmp_path.iterdir() if b"oldest" in file.read_bytes())
+    for name in ("notes.jsonl", f"{oldest.name}.bak", f"copy-{oldest.name}"):
+        (tmp_path / name).write_bytes(b"x" * 2**17)
+    others = set(tmp_path.iterdir()) - {oldest}
+    for _ in range(100):
+        ours.append(b"x" * 2000 + b"\n")
+    assert others <= set(tmp_path.iterdir()) and not oldest.exists()
+
+
+def test_a_write_that_runs_out_of_room_leaves_no_piece_of_its_line(tmp_path):
+    files = CaptureFiles(tmp_path, "m", 2**20)
+    files.append(b"first\n")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10, limits[1]))
+    try:
+        with pytest.raises(OSError, match=os.strerror(errno.EFBIG)):
+            files.append(b"far too long\n")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    files.append(b"third\n")
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"first\nthird\n"]
+
+
+def test_on_a_hung_disk_samples_are_dropped_and_counted_and_nothing_waits(tmp_path, monkeypatch):
+    hung = threading.Event()
+    monkeypatch.setattr(CaptureFiles, "append", lambda *_: hung.wait())
+    recorder = capture.Recorder("m", Capture(dir=str(tmp_path)))
+    recorder.start()
+    body = json.dumps({"prompt": "x" * (2**20 - 14)}).encode()
+    for _ in range(40):
+        recorder.offer(COMPLETIONS, "m", body)
+    recorder.offer(COMPLETIONS, "m", body * 3)
+    assert recorder.dropped == {"slow_disk": 8, "disk_error": 0, "too_large": 1}
+    hung.set()
+    recorder.stop(30)
+    assert recorder.captured == 32
+
+
+def test_about_the_share_is_kept(tmp_path):
+    capture.random.seed(0)
+    recorder = capture.Recorder("m", Capture(dir=str(tmp_path), share=0.25))
+    recorder.start()
+    for _ in range(1000):
+        recorder.offer(COMPLETIONS, None, b'{"prompt": "a"}')
+    recorder.stop(30)
+    assert 200 < recorder.captured == load_sample(tmp_path).total < 300
+
+
+def test_capture_is_off_unless_asked_for_and_flags_lie_over_the_file(tmp_path):
+    assert load(["m"], {}).config.models["m"].capture is None
+    (file := tmp_path / "c.yaml").write_text("models: {a: {model: a, capture: here}, b: b}")
+    a, b = load(["--capture-share", "0.5"], {}, file).config.models.values()
+    assert (a.capture, b.capture) == (Capture(dir="here", share=0.5), None)
+    models = load(["--capture-dir", "2026"], {}, file).config.models.values()
+    assert [model.capture.dir for model in models] == ["2026", "2026"]
+    with pytest.raises(ConfigError, match="Add --capture-dir"):
+        load(["m", "--capture-share", "0.5"], {})
+
+
+def test_the_first_format_replays_with_its_own_settings():
+    sample = load_sample(RECORDED, Audience(("m",), ("sql",)))
+    bodies = [to_body(prompt, Defaults(), True) for prompt in sample.prompts]
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well,"}]
+    going_on = {"continue_final_message": True, "add_generation_prompt": False}
+    assert sorted(bodies, key=lambda body: body.get("prompt", "")) == [
+        {"messages": turns, "temperature": 0.7, "max_tokens": 40, "model": "sql", **going_on},
+        {"prompt": "one", "temperature": None, "max_tokens": 16},
+        {"prompt": "two", "temperature": None, "max_tokens": 16},
+    ]
+
+
+def test_a_record_that_cannot_be_used_is_skipped_and_counted(tmp_path):
+    good = line(prompt="good")
+    lines = [good, line(prompt=[1, 2]), line(prompt="a", adapter="gone"), b"[]\n", b"\r\n"]
+    lines += [good.replace(b'capture":1', b'capture":2'), line(CHAT, messages="x"), good[:-9]]
+    sample = load_sample(folder_of(tmp_path, b"\xef\xbb\xbf", *lines))
+    assert ([prompt.content for prompt in sample.prompts], sample.total) == (["good"], 1)
+    for words in ("Skipped 6 ", "2 cut off", "1 with token ids", "1 for a LoRA", "1 in a newer"):
+        assert words in sample.notes[0]
+
+
+@given(st.integers(0, 400))
+def test_a_cut_at_any_byte_loses_that_line_only(tmp_path, cut):
+    lines = [line(prompt=f"é {number}") for number in range(4)]
+    data = lines[0] + b"".join(lines[1:])[:cut]
+    whole = (data + b"\n").count(b"}}\n")
+    assert load_sample(folder_of(tmp_path, data)).total == whole
+
+
+def test_a_model_gets_its_own_traffic_or_the_only_one_there(tmp_path):
+    def read(*names):
+        return load_sample(tmp_path, Audience(names))
+
+    folder_of(tmp_path, line(served="a", prompt="for a"))
+    assert read("new").notes == ["These requests were captured for another model, a."]
+    folder_of(tmp_path, line(served="a", prompt="for a"), line(served="b", prompt="for b"))
+    assert [prompt.content for prompt in read("b").prompts] == ["for b"]
+    with pytest.raises(ConfigError, match="other models: a, b"):
+        read("new")
+
+
+def test_a_draw_covers_the_whole_folder_and_is_the_same_each_time(tmp_path):
+    folder_of(tmp_path, *(line(prompt=str(number)) for number in range(1000)))
+    first, again = (load_sample(tmp_path, size=100) for _ in range(2))
+    assert (first.total, len(first.prompts), first.digest) == (1000, 100, again.digest)
+    assert 35 < sum(int(prompt.content) >= 500 for prompt in first.prompts) < 65
+
+
+def test_an_empty_folder_names_the_flag_that_fills_it(tmp_path):
+    with pytest.raises(ConfigError, match="Serve with --capture-dir"):
+        load_sample(tmp_path)
