@@ -42,7 +42,7 @@ def note(path, word):
     return len(Path(path).read_text().split())
 
 
-async def step(delay):
+async def step(delay, accepts=None):
     if delay:
         await asyncio.sleep(delay)
     state["progress"] += 1
@@ -50,7 +50,7 @@ async def step(delay):
     if speculation:
         counters["drafts"] += 1
         counters["draft_tokens"] += 2
-        counters["accepted_tokens"] += options.get("accepts", 1)
+        counters["accepted_tokens"] += accepts or options.get("accepts", 1)
 
 
 async def misbehave(act, seconds):
@@ -79,7 +79,7 @@ async def answer(request, body):
         if failed:
             return web.json_response(error, status=500)
         for _ in range(body.get("max_tokens", 1)):
-            await step(delay)
+            await step(delay, body.get("accepts"))
         headers = {name.lower(): value for name, value in request.headers.items()}
         seen = {"body": body, "headers": headers, "options": options}
         return web.json_response(chunk("done") | (seen | {"env": dict(os.environ)} if act else {}))

@@ -1,7 +1,8 @@
-"""Capture in a running gateway."""
+"""Capture in a running gateway, and a head that was trained on it."""
 
+from draftgate.supervisor.canary import HEADLINE
 from draftgate.workloads.prompts import load_sample
-from tests.faults.support import ask, serve
+from tests.faults.support import TARGET, ask, serve
 from tests.harness import wait_for
 
 
@@ -35,3 +36,15 @@ def test_a_folder_that_cannot_be_written_fails_no_request_and_is_used_once_it_ca
         assert ask(gateway, prompt="kept").is_success
         wait_for(lambda: gateway.model()["capture"]["captured"] == 1)
         assert gateway.model()["capture"]["error"] is None
+
+
+def test_the_canarys_warning_ends_once_a_narrow_head_predicts_real_traffic():
+    head = {"method": "eagle3", "model": TARGET, "num_speculative_tokens": 2}
+    with serve(drafter=head, engine={"accepts": 0}) as gateway:
+
+        def warned():
+            return any(HEADLINE in warning for warning in gateway.model()["warnings"])
+
+        assert warned()
+        assert ask(gateway, max_tokens=100, accepts=2).is_success
+        wait_for(lambda: not warned())

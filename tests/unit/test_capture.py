@@ -64,6 +64,16 @@ def test_nothing_that_identifies_a_user_or_opens_a_door_is_kept(route):
     assert b"hello" in kept and b"SECRET" not in kept
 
 
+def test_a_url_loses_its_login_and_a_users_words_do_not():
+    closed, opened = "HTTPS://me:p@ss@shop.example/a@b.png", "HTTPS://shop.example/a@b.png"
+
+    def turns(url):
+        parts = [{"image_url": {"url": url}}, {"image_url": url}, {"source": {"url": url}}]
+        return [{"role": "user", "content": [*parts, {"text": closed}]}]
+
+    assert json.loads(line(CHAT, messages=turns(closed)))["body"] == {"messages": turns(opened)}
+
+
 @pytest.mark.parametrize("store", [False, "false", 0, "no"])
 def test_a_request_that_asks_not_to_be_stored_is_not(store):
     assert line(prompt="a", store=store) is None
@@ -145,6 +155,17 @@ def test_capture_is_off_unless_asked_for_and_flags_lie_over_the_file(tmp_path):
     assert [model.capture.dir for model in models] == ["2026", "2026"]
     with pytest.raises(ConfigError, match="Add --capture-dir"):
         load(["m", "--capture-share", "0.5"], {})
+
+
+def test_a_size_may_have_a_unit_and_a_bare_yes_is_told_to_name_a_folder(tmp_path):
+    flags = ["m", "--capture-dir", "here", "--capture-max-bytes"]
+    for written, size in [("10GB", 10**10), ("2 gib", 2**31), ("70000", 70_000)]:
+        assert load([*flags, written], {}).config.models["m"].capture.max_bytes == size
+    with pytest.raises(ConfigError, match="such as 500MB"):
+        load([*flags, "lots"], {})
+    (file := tmp_path / "c.yaml").write_text("models: {a: {model: a, capture: true}}")
+    with pytest.raises(ConfigError, match="`capture: traffic`"):
+        load([], {}, file)
 
 
 def test_the_first_format_replays_with_its_own_settings():

@@ -41,6 +41,20 @@ def test_no_duplicate_of_a_prompt_set_aside_is_trained_on(count, again, dice):
     assert 16 <= len(aside) < len(training) and found.duplicates == len(again)
 
 
+@pytest.mark.parametrize(("earlier", "later"), [(50, 90), (100, 900), (3000, 3300), (6000, 9000)])
+def test_a_folder_that_has_grown_judges_nothing_that_was_trained_on(earlier, later):
+    prompts = [Prompt(str(n), f"Question {n}") for n in range(later)]
+    first, second = split(prompts[:earlier]), split(prompts[::-1])
+    assert not {p.place for p in first.training} & {p.place for p in second.aside}
+    assert len(second.aside) == pytest.approx(min(max(later / 10, 16), 512), rel=0.25)
+
+
+def test_the_commonest_prompts_are_trained_on_too():
+    common = [Prompt("common", f"Common {n}") for n in range(40)]
+    found = split(common * 50 + [Prompt("rare", f"Rare {n}") for n in range(400)])
+    assert sum(prompt.place == "common" for prompt in found.training) > 30
+
+
 @given(st.integers(1, 200))
 def test_the_taps_are_different_layers_before_the_last(depth):
     taps = usual_taps(depth)
@@ -119,6 +133,7 @@ def test_only_the_same_command_resumes_and_the_working_files_are_private(train, 
     record = json.loads((file := tmp_path / "out/training.json").read_text())
     file.write_text(json.dumps(record | {"finished": True}))
     assert "holds a finished run" in train()[1]
+    assert not (tmp_path / "out/work").exists()
 
 
 @pytest.mark.parametrize("name", ["work", "drafter", "draftgate.yaml"])

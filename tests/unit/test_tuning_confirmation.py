@@ -11,6 +11,7 @@ import yaml
 from draftgate.cli.main import main
 from draftgate.config.dump import to_data
 from draftgate.errors import DraftgateError
+from draftgate.supervisor.canary import HEADLINE
 from draftgate.tuning import sweep
 from draftgate.tuning.comparison import Output
 from draftgate.tuning.results import read_results
@@ -107,6 +108,17 @@ def test_the_config_that_is_written_is_the_one_that_was_confirmed(tune):
         "a": {"method": "ngram", "num_speculative_tokens": 2},
         "b": NGRAM,
     }
+
+
+@pytest.mark.parametrize("lasts", [True, False])
+def test_the_canarys_warning_is_reported_only_if_it_outlasts_the_prompts(tune, monkeypatch, lasts):
+    async def state(engine):
+        warnings = [HEADLINE] if lasts or not hasattr(engine, "asked") else []
+        engine.asked = True
+        return State(engine.drafter, engine.length, engine.candidates, {}, "0.35.0", warnings, None)
+
+    monkeypatch.setattr(Engine, "state", state)
+    assert (HEADLINE in tune({"a": 230}).results.arm("a").notes) == lasts
 
 
 def test_auto_is_confirmed_with_only_the_candidates_that_won(tune):

@@ -10,7 +10,7 @@ from draftgate.config.fields import method_name
 from draftgate.drafters.resolved import ResolvedModel
 from draftgate.training import verdict
 from draftgate.training.blueprint import METHODS, Blueprint, draw_up, require_trainer
-from draftgate.training.pipeline import ON_CPU, ON_GPU, Pipeline
+from draftgate.training.pipeline import ANSWER_TOKENS, ON_CPU, ON_GPU, Pipeline
 from draftgate.training.report import render_training
 from draftgate.training.split import Split, split
 from draftgate.training.workspace import DEFAULT_CAP, DRAFTER, Record, Workspace
@@ -129,5 +129,5 @@ def _parser() -> argparse.ArgumentParser:
         help="The cap on hidden states "
         f"(default: half the free space, up to {DEFAULT_CAP / 1e9:g}).",
     )
-    options.add_sweep_flags(parser)
+    options.add_sweep_flags(parser, f"{ANSWER_TOKENS:,}, and less in the measuring")
     return parser

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, ByteSize, PlainValidator, TypeAdapter
 
 from draftgate.config.keys import KEY_VARIABLES
 from draftgate.config.vllm_options import check_engine_options
@@ -127,6 +127,13 @@ def _devices(devices: tuple[int, ...]) -> tuple[int, ...]:
     return devices
 
 
+def _size(value: Any) -> int:
+    try:
+        return int(TypeAdapter(ByteSize).validate_python(value))
+    except ValueError:
+        raise ValueError(f"{value!r} is no size: give bytes, or such as 500MB or 2GiB") from None
+
+
 def _options(written: dict[str, Any]) -> dict[str, Any]:
     options = expand_dots(written)
     check_engine_options(options)
@@ -161,6 +168,7 @@ Length = Annotated[
     int | Literal["auto"], PlainValidator(_length, json_schema_input_type=int | Literal["auto"])
 ]
 Lengths = Annotated[tuple[int, ...], BeforeValidator(_lengths)]
+Size = Annotated[int, BeforeValidator(_size)]
 Options = Annotated[dict[str, Any], AfterValidator(_options)]
 Environment = Annotated[dict[str, str], BeforeValidator(_environment)]
 AccessLog = Annotated[Literal["text", "json", "off"], BeforeValidator(_access_log)]

@@ -147,12 +147,14 @@ class Capture(Section):
     """Keep a sample of the generation requests in this folder. They hold users' text."""
     share: float = Field(1, gt=0, le=1)
     """The share of the requests that is kept."""
-    max_bytes: int = Field(2**30, ge=2**16)
+    max_bytes: fields.Size = Field(2**30, ge=2**16)
     """The size of a model's files there, past which the oldest are deleted."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_folder(cls, data: Any) -> Any:
+        if isinstance(data, bool):
+            raise ValueError("give a folder, as in `capture: traffic`, or remove the key")
         return {"dir": data} if isinstance(data, str) else data
 
 

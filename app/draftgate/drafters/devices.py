@@ -44,6 +44,11 @@ def check_devices(config: Config) -> list[Finding]:
     return findings
 
 
+def chosen_gpus(model: Model) -> list[Device]:
+    """Those that the model picks among the visible ones. Empty if it picks none."""
+    return list(model.devices or dict.fromkeys(_own_choice(model).get("device_ids", ())))
+
+
 def option_count(options: Mapping[str, Any], key: str, default: int) -> int:
     return math.ceil(_number(options.get(key), default))
 

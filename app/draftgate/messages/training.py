@@ -32,6 +32,8 @@ class Job(BaseModel):
     devices: list[int] | None
     seconds: float
     passes: int | None = None
+    plain_kernels: bool = False
+    """On a GPU, PyTorch's own in place of those that Triton compiles."""
     samples: str
     """The folder of `Extraction`."""
     folder: str

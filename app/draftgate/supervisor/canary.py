@@ -14,6 +14,7 @@ PROMPTS = (
     "Explain in plain words why the sky is blue.",
     "Repeat this three times: the tide comes in, the tide goes out, the tide comes in.",
 )
+HEADLINE = "DRAFTER ACCEPTS NEXT TO NOTHING"
 _TOKENS = 24
 _FEWEST_DRAFTS = 8
 _POOR_RATE = 0.05
@@ -47,15 +48,26 @@ async def _ask(session: aiohttp.ClientSession, prompt: str, temperature: float) 
         raise DraftgateError(f"status {response.status}, {answer[:300]}")
 
 
+def is_poor(counts: Counters) -> bool:
+    rate, length = counts.acceptance_rate or 0, counts.mean_accepted_length or 1
+    return counts.drafts >= _FEWEST_DRAFTS and rate < _POOR_RATE and length < _POOR_LENGTH
+
+
+def withdrawn(warnings: list[str]) -> list[str]:
+    """Without the canary's, for a drafter that has done better on real requests."""
+    return [each for each in warnings if not each.startswith(HEADLINE)]
+
+
 def warning(drafter: str, counts: Counters) -> str | None:
     """For a learned drafter: what to tell the operator if it accepted next to nothing."""
-    rate, length = counts.acceptance_rate or 0, counts.mean_accepted_length or 1
-    if counts.drafts < _FEWEST_DRAFTS or rate >= _POOR_RATE or length >= _POOR_LENGTH:
+    if not is_poor(counts):
         return None
     return (
-        f"DRAFTER ACCEPTS NEXT TO NOTHING: the target took {counts.accepted_tokens} of "
-        f"{counts.draft_tokens} draft tokens from '{drafter}' on the canary prompts, so it will "
-        "slow the model down. Likely causes: it was trained for another target or revision; it "
-        "taps the wrong layers; its weights are missing or were quantised; the attention backend "
-        "mishandles it in a batch. Run `draftgate check`, or select the drafter `none`"
+        f"{HEADLINE}: the target took {counts.accepted_tokens} of "
+        f"{counts.draft_tokens} draft tokens from '{drafter}' on the canary prompts. A head that "
+        "was trained on narrow traffic may, and this warning ends once it predicts yours. Any "
+        "other will slow the model down. Likely causes: it was trained for another target or "
+        "revision; it taps the wrong layers; its weights are missing or were quantised; the "
+        "attention backend mishandles it in a batch. Run `draftgate check`, or select the drafter "
+        "`none`"
     )

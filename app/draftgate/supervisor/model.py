@@ -13,7 +13,7 @@ from draftgate.drafters.plan import Plan
 from draftgate.drafters.resolved import ResolvedModel, resolve_model
 from draftgate.messages.launch import LengthState
 from draftgate.speculation.setting import Length
-from draftgate.supervisor import incidents
+from draftgate.supervisor import canary, incidents
 from draftgate.supervisor.gate import Gate, Reason
 from draftgate.supervisor.incidents import Incident
 from draftgate.supervisor.ledger import Labels, Ledger
@@ -87,6 +87,9 @@ class Supervisor:
     def warnings(self) -> list[str]:
         """What is wrong with the engine that runs now."""
         warnings = [*(self._started.warnings if self._started else ()), *self.length.notes]
+        stats = self.engine.stats.value if self.engine else None
+        if stats and stats.counters.drafts and not canary.is_poor(stats.counters):
+            warnings = canary.withdrawn(warnings)
         if self.fallen_back:
             warnings.append(
                 f"serving without a drafter: the engine kept failing with '{self.selected}'. "

@@ -12,7 +12,7 @@ from draftgate.errors import ConfigError, DraftgateError
 from draftgate.messages.training import SAMPLE, Extraction, Outcome
 from draftgate.training.blueprint import Blueprint
 from draftgate.tuning.arms import only_model
-from draftgate.tuning.progress import Ticker, duration
+from draftgate.tuning.progress import Ticker, duration, say
 from draftgate.workloads.client import Body, Client, Refused, in_streams
 from draftgate.workloads.prompt_records import Prompt
 from draftgate.workloads.traffic import Defaults, has_chat_template, to_body
@@ -24,6 +24,14 @@ NO_STATES = (
 )
 _WRITE_SECONDS = 300
 _FEWEST_SAMPLES = 20
+# Up to here a fault is a prompt's, and past it the target's.
+_MOST_FAULTS, _MOST_FAULTS_SHARE = 10, 0.2
+_LEFT_OUT = {
+    "refused": "prompts were refused",
+    "failed": "prompts failed in vLLM",
+    "unsound": "answers had broken hidden states",
+    "empty": "answers were too short to learn from",
+}
 
 
 def extracting(
@@ -68,8 +76,8 @@ class Answering:
         self._outcomes: dict[int, str] = {
             int(file.stem): file.suffix[1:] for file in folder.glob("[0-9]*.safetensors")
         }
-        self._resumed = len(self._outcomes)
-        self._refusal = ""
+        self._resumed = self._begun = len(self._outcomes)
+        self._faults = 0
         self._full = False
         self._ticker = Ticker()
 
@@ -83,12 +91,15 @@ class Answering:
 
         async def stream(numbers: Iterator[int]) -> None:
             while not self._full and (number := next(numbers, None)) is not None:
+                self._begun += 1
                 body = to_body(self._prompts[number], self._defaults, has_template)
                 self._outcomes[number] = await self._answer(client, number, body)
                 self._full |= self._outcomes[number] == "full"
                 self._report(time.monotonic() - began, streams)
 
         await in_streams(streams, stream, [todo] * streams)
+        if self._faults:
+            await client.assert_undisturbed(ENGINE)
         return self._conclude()
 
     async def _answer(self, client: Client, number: int, body: Body) -> str:
@@ -99,9 +110,14 @@ class Answering:
             await client.answer(
                 body | marks | {"kv_transfer_params": {"include_output_tokens": True}}
             )
-        except Refused as error:
-            self._refusal = self._refusal or f"{self._prompts[number].place}: {error}"
-            return "refused"
+        except DraftgateError as error:
+            failure = "refused" if isinstance(error, Refused) else "failed"
+            # Not for the report, since it may quote the prompt.
+            if failure not in self._outcomes.values():
+                say(f"Left out {self._prompts[number].place}: {error}")
+            if failure == "failed":
+                self._count_fault(error)
+            return failure
         answered = time.monotonic()
         while not (outcome := self._written(number)):
             await asyncio.sleep(0.1)
@@ -113,8 +129,13 @@ class Answering:
                     "they must all see that folder"
                 )
         if outcome == "unsound":
-            raise ConfigError(f"vLLM gives empty or broken hidden states for it. {NO_STATES}")
+            self._count_fault(ConfigError(f"vLLM gives broken hidden states for it. {NO_STATES}"))
         return outcome
+
+    def _count_fault(self, error: DraftgateError) -> None:
+        self._faults += 1
+        if self._faults > max(_MOST_FAULTS, _MOST_FAULTS_SHARE * self._begun):
+            raise error
 
     def _written(self, number: int) -> str | None:
         files = (self._folder / f"{number}.{outcome}" for outcome in get_args(Outcome))
@@ -129,17 +150,20 @@ class Answering:
 
     def _conclude(self) -> list[str]:
         counts, total = Counter(self._outcomes.values()), len(self._prompts)
-        notes = []
-        if counts["refused"]:
-            notes.append(f"{counts['refused']} prompts were refused, such as {self._refusal}")
-        if counts["empty"]:
-            notes.append(f"{counts['empty']} answers were too short to learn from.")
+        examples = {outcome: number for number, outcome in reversed(self._outcomes.items())}
+        notes = [
+            f"{counts[outcome]} {words}, such as {self._prompts[examples[outcome]].place}."
+            for outcome, words in _LEFT_OUT.items()
+            if counts[outcome]
+        ]
         if self._full:
             notes.append(
                 f"The cap on disk was reached after {counts['safetensors']} of {total} prompts. "
                 "Raise --max-disk-gb to train on more."
             )
         if counts["safetensors"] < _FEWEST_SAMPLES:
+            for file in self._folder.glob("*"):
+                file.unlink()  # They would bind the folder to these prompts.
             found = f"only {counts['safetensors']} answers can be trained on."
             raise ConfigError(" ".join([found, *notes, "Give more or other prompts"]))
         return notes

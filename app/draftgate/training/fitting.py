@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from draftgate.config.schema import Model
+from draftgate.drafters.devices import chosen_gpus
 from draftgate.errors import DraftgateError
 from draftgate.messages.training import HEAD_FOLDER, PROGRESS_FILE, Job, Learning
 from draftgate.supervisor.job import run_module
@@ -29,6 +30,8 @@ class Fitting:
         workspace: Workspace,
     ) -> None:
         options = {ours: model.engine.get(theirs) for theirs, ours in _HUB_OPTIONS.items()}
+        gpus = chosen_gpus(model)
+        numbers = [gpu for gpu in gpus if isinstance(gpu, int)]
         self._job = Job(
             method=blueprint.method,
             target=model.model,
@@ -36,7 +39,7 @@ class Fitting:
             trust_remote_code=bool(model.engine.get("trust_remote_code")),
             taps=blueprint.taps,
             start=start,
-            devices=list(model.devices) if model.devices else None,
+            devices=numbers or None,
             seconds=seconds,
             passes=passes,
             samples=str(workspace.samples),
@@ -47,6 +50,8 @@ class Fitting:
             (os.environ | model.env).get(name) for name in ("DRAFTGATE_TRAINER_PATH", "PYTHONPATH")
         )
         self._env = model.env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        if gpus and not numbers:  # UUIDs
+            self._env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
         self._workspace = workspace
         self._log = workspace.folder.logs / "trainer.log"
 
@@ -54,7 +59,7 @@ class Fitting:
         """Builds the head without training it, so that a fault shows before the answering."""
         self._run("rehearse", "could not build a head", _NO_GPUS, lambda: None)
 
-    def train(self) -> Learning:
+    def train(self, *, on_gpu: bool) -> Learning:
         head, ticker = self._workspace.trainer / HEAD_FOLDER, Ticker()
 
         def report() -> None:
@@ -63,7 +68,15 @@ class Fitting:
 
         if not head.exists():
             say(f"Training for up to {duration(self._job.seconds)} (log: {self._log})")
-            self._run("train", "failed", {}, report)
+            try:
+                self._run("train", "failed", {}, report)
+            except DraftgateError as error:
+                if not on_gpu:
+                    raise
+                # Triton is the part that not every GPU has, and the answers have taken long.
+                say(f"Trying again with PyTorch's plain kernels, since {error}")
+                self._job.plain_kernels = True
+                self._run("train", "failed", {}, report)
         self._workspace.drafter.mkdir(exist_ok=True)
         for file in head.iterdir():
             # Not moved: speculators leaves the weights closed to a server that has another user.

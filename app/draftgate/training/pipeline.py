@@ -22,7 +22,7 @@ from draftgate.workloads.client import Client
 from draftgate.workloads.prompts import Sample
 from draftgate.workloads.traffic import Defaults
 
-_ANSWER_TOKENS = 1024
+ANSWER_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Pipeline:
             workspace.save(record)
         if not record.learning:
             say(f"[2/3] A head for {record.method} learns from the answers")
-            record.learning = self._fitting.train()
+            record.learning = self._fitting.train(on_gpu=self._scale is ON_GPU)
             workspace.save(record)
         workspace.discard_training_files()
         say(f"[3/3] The head is measured on the {len(prompts.aside)} prompts set aside")
@@ -86,7 +86,7 @@ class Pipeline:
             f"Hidden states may take {gigabytes(cap)} in {workspace.samples.parent}, which holds "
             f"{cap // self._blueprint.bytes_per_token:,} tokens"
         )
-        defaults = Defaults(args.raw, args.temperature, args.max_tokens or _ANSWER_TOKENS)
+        defaults = Defaults(args.raw, args.temperature, args.max_tokens or ANSWER_TOKENS)
         answering = answers.Answering(prompts.training, defaults, workspace.samples)
         started = False
 

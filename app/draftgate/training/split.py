@@ -21,16 +21,24 @@ class Split:
 
 
 def split(prompts: list[Prompt]) -> Split:
-    """`prompts` are in random order already."""
-    distinct = list({question(prompt): prompt for prompt in prompts}.values())
+    """A prompt's text decides its side, so it stays there as a capture folder grows.
+
+    Otherwise a head that is continued on that folder would be judged on what it has learned.
+    """
+    distinct = {question(prompt): prompt for prompt in prompts}
     if len(distinct) < FEWEST_PROMPTS:
         raise ConfigError(
             f"there are {len(distinct)} different prompts, and training needs at least "
             f"{FEWEST_PROMPTS}; a useful head takes thousands. Serve with --capture-dir for "
             "longer, or give a larger file"
         )
-    count = min(max(round(_ASIDE_SHARE * len(distinct)), _FEWEST_ASIDE), _MOST_ASIDE)
-    return Split(distinct[:count], distinct[count:], len(prompts) - len(distinct))
+    drawn = sum(int.from_bytes(digest) < _ASIDE_SHARE * 2**256 for digest in distinct)
+    aside = set(sorted(distinct)[: min(max(drawn, _FEWEST_ASIDE), _MOST_ASIDE)])
+    return Split(
+        aside=[prompt for digest, prompt in distinct.items() if digest in aside],
+        training=[prompt for digest, prompt in distinct.items() if digest not in aside],
+        duplicates=len(prompts) - len(distinct),
+    )
 
 
 def question(prompt: Prompt) -> bytes:

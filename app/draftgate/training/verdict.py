@@ -31,7 +31,7 @@ def setbacks(record: Record, results: Results, head: str, drafter_path: str) -> 
         return [
             f"The head is not selected: it {fault}. {arm.error or ''}".strip(),
             f"See the logs. To measure it again, run `draftgate tune` with --spec-model "
-            f"{drafter_path}.",
+            f"{drafter_path}, on traffic that it has not seen.",
         ]
     rows = [row for row in results.summary if row.drafter == head]
     best = max(rows, key=lambda row: row.speedup.value)
@@ -56,7 +56,8 @@ def setbacks(record: Record, results: Results, head: str, drafter_path: str) -> 
             why,
             f"Its first guess is accepted {served:.0%} of the time, so it drafts well, but the "
             "gain here is small or within the noise. Run `draftgate tune` on the written config "
-            "with more --repeats and the --concurrency that you serve at, on an idle machine.",
+            "with more --repeats and the --concurrency that you serve at, on an idle machine and "
+            "on traffic that the head has not seen.",
         ]
     halfway = max(p.accepted_length for p in learning.curve[: len(learning.curve) // 2 + 1])
     passes = learning.step / learning.steps_per_pass

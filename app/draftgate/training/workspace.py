@@ -62,6 +62,8 @@ class Workspace:
                 f"{self.path / RECORD} is no record that this draftgate reads. Choose another --out"
             ) from error
         if kept.finished:
+            if (self.path / _PROMPTS).exists():  # It was killed at its very end.
+                self.finish(kept)
             raise ConfigError(
                 f"{self.path} holds a finished run: see its {REPORT}. Choose another --out, and "
                 f"to go on from its head add --from {self.drafter}"
@@ -111,8 +113,8 @@ class Workspace:
     def finish(self, record: Record) -> None:
         record.finished = True
         self.save(record)
-        self._remove(self.path / _WORK)
         self.folder.forget_reference()
+        self._remove(self.path / _WORK)
 
     @staticmethod
     def _remove(folder: Path) -> None:

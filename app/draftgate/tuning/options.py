@@ -77,7 +77,9 @@ def add_shared_flags(parser: argparse.ArgumentParser, *, prompts_required: bool 
     )
 
 
-def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
+def add_sweep_flags(
+    parser: argparse.ArgumentParser, usual_tokens: str = "256, less if time is short"
+) -> None:
     add = parser.add_argument
     on_gpu, on_cpu = (",".join(map(str, effort.concurrency)) for effort in (ON_GPU, ON_CPU))
     add(
@@ -104,7 +106,7 @@ def add_sweep_flags(parser: argparse.ArgumentParser) -> None:
         "--max-tokens",
         type=number(int, 2),
         metavar="N",
-        help="The longest answer (default: each prompt's own or 256, less if time is short).",
+        help=f"The longest answer (default: each prompt's own or {usual_tokens}).",
     )
     add(
         "--temperature",

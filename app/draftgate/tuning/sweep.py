@@ -8,6 +8,7 @@ from pathlib import Path
 
 from draftgate.config.schema import AUTO, NONE, Config
 from draftgate.errors import DraftgateError
+from draftgate.supervisor import canary
 from draftgate.tuning import confirmation, verification, warming
 from draftgate.tuning.arms import for_confirmation, for_sweep
 from draftgate.tuning.folder import Folder, FolderError, Reference
@@ -139,6 +140,8 @@ class Sweep:
             say(f"{arm.name}: warming up")
             await self._warm_up(arm, client, requests)
             await self._measure(arm, client, requests, time.monotonic() - launched)
+        if (now := (await client.state()).warnings) == canary.withdrawn(now):
+            arm.notes = canary.withdrawn(arm.notes)
 
     async def _confirm(self, arm: Arm, launched: float, client: Client) -> None:
         self._require_same_vllm(await client.state())

@@ -1,6 +1,7 @@
 """A line of captured traffic, a stored format: an OpenAI batch request, with our keys in front."""
 
 import json
+import re
 import secrets
 from typing import Any
 
@@ -31,6 +32,7 @@ _KEPT = frozenset(
 _TOOL_SECRETS = ("headers", "authorization", "server_url", "user_location")
 # Claude Code puts a fingerprint of its client there, and vLLM leaves it out of the prompt.
 _BILLING = "x-anthropic-billing-header"
+_LOGIN = re.compile(r"^(https?://)[^/?#]*@", re.IGNORECASE)
 
 
 def to_line(served_model: str, adapter: str | None, route: str, raw: bytes) -> bytes | None:
@@ -44,6 +46,7 @@ def to_line(served_model: str, adapter: str | None, route: str, raw: bytes) -> b
     for message in (*_objects(body.get("messages")), *_objects(body.get("input"))):
         if message.get("role") == "user":
             message.pop("name", None)
+        _drop_logins(message)
     for tool in _objects(body.get("tools")):
         for key in _TOOL_SECRETS:
             tool.pop(key, None)
@@ -55,6 +58,16 @@ def to_line(served_model: str, adapter: str | None, route: str, raw: bytes) -> b
         return msgspec.json.encode({**record, "body": body}) + b"\n"
     except ValueError:
         return None  # Half a surrogate pair is no text.
+
+
+def _drop_logins(message: dict[str, Any]) -> None:
+    """The URL of an image or a file may begin with `user:password@`."""
+    parts = [message]
+    for part in parts:
+        for key, value in part.items():
+            if isinstance(value, str) and key.endswith("url"):
+                part[key] = _LOGIN.sub(r"\1", value)
+            parts += [value] if isinstance(value, dict) else _objects(value)
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:

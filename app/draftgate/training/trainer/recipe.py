@@ -11,13 +11,9 @@ from draftgate.messages.training import Job
 from draftgate.training.trainer.corpus import Corpus
 
 _SMALLEST_VOCABULARY, _LARGEST_VOCABULARY = 2048, 32768
-_ON_CPU = {
-    "draft_attn_impl": "sdpa",  # Flex attention has no backward pass there.
-    "loss_implementation": "eager",  # The fused one is Triton's.
-    "optimizer": "adamw",
-    "num_workers": 0,
-    "max_anchors": 64,
-}
+# In place of flex attention and the fused loss. A dense mask grows with the anchors squared.
+_PLAIN_KERNELS = {"draft_attn_impl": "sdpa", "loss_implementation": "eager", "max_anchors": 256}
+_ON_CPU = _PLAIN_KERNELS | {"optimizer": "adamw", "num_workers": 0, "max_anchors": 64}
 _ON_GPU = {"num_workers": 4}
 
 
@@ -38,6 +34,7 @@ def settings(job: Job, target: str, corpus: Corpus, start: Path, *, on_gpu: bool
         "train_data_ratio": corpus.training_share,
         "scheduler_type": "none",  # The session sets the rate, by the clock.
         "log_freq": 50,
+        **(_PLAIN_KERNELS if job.plain_kernels else {}),
         **(_ON_GPU if on_gpu else _ON_CPU),
     }
     if not on_gpu and host.emulates_bfloat16():
