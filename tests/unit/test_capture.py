@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftgate.config.load import load
-from draftgate.config.schema import Capture
+from draftgate.config.schema import CaptureSettings
 from draftgate.errors import ConfigError
 from draftgate.gateway import capture
 from draftgate.gateway.capture_files import CaptureFiles
@@ -124,7 +124,7 @@ def test_a_write_that_runs_out_of_room_leaves_no_piece_of_its_line(tmp_path):
 def test_on_a_hung_disk_samples_are_dropped_and_counted_and_nothing_waits(tmp_path, monkeypatch):
     hung = threading.Event()
     monkeypatch.setattr(CaptureFiles, "append", lambda *_: hung.wait())
-    recorder = capture.Recorder("m", Capture(dir=str(tmp_path)))
+    recorder = capture.Recorder("m", CaptureSettings(dir=str(tmp_path)))
     recorder.start()
     body = json.dumps({"prompt": "x" * (2**20 - 14)}).encode()
     for _ in range(40):
@@ -138,7 +138,7 @@ def test_on_a_hung_disk_samples_are_dropped_and_counted_and_nothing_waits(tmp_pa
 
 def test_about_the_share_is_kept(tmp_path):
     capture.random.seed(0)
-    recorder = capture.Recorder("m", Capture(dir=str(tmp_path), share=0.25))
+    recorder = capture.Recorder("m", CaptureSettings(dir=str(tmp_path), share=0.25))
     recorder.start()
     for _ in range(1000):
         recorder.offer(COMPLETIONS, None, b'{"prompt": "a"}')
@@ -150,7 +150,7 @@ def test_capture_is_off_unless_asked_for_and_flags_lie_over_the_file(tmp_path):
     assert load(["m"], {}).config.models["m"].capture is None
     (file := tmp_path / "c.yaml").write_text("models: {a: {model: a, capture: here}, b: b}")
     a, b = load(["--capture-share", "0.5"], {}, file).config.models.values()
-    assert (a.capture, b.capture) == (Capture(dir="here", share=0.5), None)
+    assert (a.capture, b.capture) == (CaptureSettings(dir="here", share=0.5), None)
     models = load(["--capture-dir", "2026"], {}, file).config.models.values()
     assert [model.capture.dir for model in models] == ["2026", "2026"]
     with pytest.raises(ConfigError, match="Add --capture-dir"):

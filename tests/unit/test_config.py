@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from draftgate.config.dump import to_yaml
 from draftgate.config.keys import load_keys
 from draftgate.config.load import load
-from draftgate.config.schema import Capture, Drafter, Model, Server
+from draftgate.config.schema import CaptureSettings, Drafter, Model, Server
 from draftgate.errors import ConfigError
 from tests.harness import ROOT
 
@@ -226,7 +226,7 @@ def test_keys_come_from_a_file_as_saved_and_never_silently_from_an_empty_one(tmp
 def test_every_setting_is_in_the_manual():
     manual = (ROOT / "docs/configuration.md").read_text()
     settings = [*Server.model_fields, *Model.model_fields, *Drafter.model_fields]
-    settings += Capture.model_fields
+    settings += CaptureSettings.model_fields
     assert [name for name in settings if f"`{name}`" not in manual] == []
 
 

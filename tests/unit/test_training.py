@@ -11,7 +11,7 @@ from draftgate import installed
 from draftgate.cli.main import main
 from draftgate.config.schema import Model
 from draftgate.errors import ConfigError
-from draftgate.messages.training import Learning, Point
+from draftgate.messages.training import Checkup, Learning
 from draftgate.speculation.counters import Counters
 from draftgate.training import blueprint, pipeline, verdict
 from draftgate.training.blueprint import Blueprint, draw_up, usual_taps
@@ -145,7 +145,7 @@ def test_a_users_own_files_are_not_overwritten(train, tmp_path, name):
 
 def judged(head, rival=None, served=0.7, curve=(1.0, 1.5, 2.0), steps_per_pass=100):
     points = [
-        Point(step=100 * n, seconds=n, loss=1, accepted_length=length, positions=[0.7])
+        Checkup(step=100 * n, seconds=n, loss=1, accepted_length=length, positions=[0.7])
         for n, length in enumerate(curve)
     ]
     learning = Learning(step=200, steps_per_pass=steps_per_pass, curve=points)

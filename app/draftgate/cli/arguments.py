@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from draftgate.config.load import Loaded, load
-from draftgate.config.schema import MODEL_FLAGS, Capture, Model, Server
+from draftgate.config.schema import MODEL_FLAGS, CaptureSettings, Model, Server
 from draftgate.errors import ConfigError, nearest
 
 # Shown here, and read with the rest of the `vllm serve` line.
@@ -21,7 +21,7 @@ model and drafter:
 
 
 def parser(command: str, description: str) -> argparse.ArgumentParser:
-    capture = {f"capture_{name}": field for name, field in Capture.model_fields.items()}
+    capture = {f"capture_{name}": field for name, field in CaptureSettings.model_fields.items()}
     server_help = "".join(
         f"  {'--' + name.replace('_', '-'):26} {field.description}\n"
         for name, field in (Model.model_fields | capture | Server.model_fields).items()

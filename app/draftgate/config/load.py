@@ -10,7 +10,7 @@ from draftgate.config.drafter_flags import DRAFTER_OPTIONS, apply_drafter_flags
 from draftgate.config.dump import to_data
 from draftgate.config.files import Document, read_yaml
 from draftgate.config.flags import parse_flags
-from draftgate.config.schema import MODEL_FLAGS, NONE, Capture, Config, Server
+from draftgate.config.schema import MODEL_FLAGS, NONE, CaptureSettings, Config, Server
 from draftgate.config.validate import validate
 from draftgate.config.vllm_options import refusal
 from draftgate.errors import ConfigError, nearest
@@ -106,7 +106,7 @@ def _apply_options(models: dict[str, Any], options: dict[str, Any]) -> dict[str,
     names = _as_texts("served_model_name", options.pop("served_model_name", []))
     drafter_flags = {key: options.pop(key) for key in DRAFTER_OPTIONS if key in options}
     own_settings = {key: options.pop(key) for key in MODEL_FLAGS if key in options}
-    flagged = (key for key in Capture.model_fields if f"capture_{key}" in options)
+    flagged = (key for key in CaptureSettings.model_fields if f"capture_{key}" in options)
     capture = {key: options.pop(f"capture_{key}") for key in flagged}
     for option, value in options.items():
         if reason := refusal(option, value):

@@ -142,7 +142,7 @@ class Drafter(Section):
         return self
 
 
-class Capture(Section):
+class CaptureSettings(Section):
     dir: fields.Folder
     """Keep a sample of the generation requests in this folder. They hold users' text."""
     share: float = Field(1, gt=0, le=1)
@@ -173,7 +173,7 @@ class Model(Section):
     """Environment variables of the engine."""
     devices: fields.Devices | None = None
     """The GPUs to use, counted among those visible."""
-    capture: Capture | None = None
+    capture: CaptureSettings | None = None
     """Keeps a sample of the requests, for `train` and `tune`."""
     per_request_length: bool = False
     """Let a request lower its own proposal length."""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from draftgate.config.schema import Capture, Config
+from draftgate.config.schema import CaptureSettings, Config
 from draftgate.gateway.capture_files import CaptureFiles
 from draftgate.workloads import capture_format
 
@@ -25,7 +25,9 @@ Sample = tuple[str | None, str, bytes]
 
 
 class Recorder:
-    def __init__(self, name: str, settings: Capture, adapters: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, name: str, settings: CaptureSettings, adapters: tuple[str, ...] = ()
+    ) -> None:
         self.settings = settings
         self.captured = 0
         self.dropped = {"slow_disk": 0, "disk_error": 0, "too_large": 0}

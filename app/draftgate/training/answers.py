@@ -35,7 +35,7 @@ _LEFT_OUT = {
 
 
 def extracting(
-    config: Config, blueprint: Blueprint, folder: Path, window: int, room: int
+    config: Config, blueprint: Blueprint, folder: Path, window: int, room: int, undrafted: bool
 ) -> Config:
     """The config with vLLM's extraction in place of any drafter."""
     name, model = only_model(config)
@@ -63,7 +63,7 @@ def extracting(
         "drafters": {ENGINE: Drafter.model_validate(drafter)},
         # A quantised cache would quantise the hidden states, which pass through it.
         "engine": {**model.engine, "kv_transfer_config": connector, "kv_cache_dtype": "auto"},
-        "per_request_length": False,
+        "per_request_length": undrafted,
     }
     return config.model_copy(update={"models": {name: model.model_copy(update=changes)}})
 
@@ -81,8 +81,9 @@ class Answering:
         self._full = False
         self._ticker = Ticker()
 
-    async def run(self, client: Client, streams: int) -> list[str]:
+    async def run(self, client: Client, streams: int, *, undrafted: bool = False) -> list[str]:
         """Gives notes on the prompts that were left out."""
+        limit = {"vllm_xargs": {"num_speculative_tokens": 0}} if undrafted else {}
         for stale in self._folder.glob("*"):
             if stale.suffix != ".safetensors":
                 stale.unlink()
@@ -92,7 +93,7 @@ class Answering:
         async def stream(numbers: Iterator[int]) -> None:
             while not self._full and (number := next(numbers, None)) is not None:
                 self._begun += 1
-                body = to_body(self._prompts[number], self._defaults, has_template)
+                body = to_body(self._prompts[number], self._defaults, has_template) | limit
                 self._outcomes[number] = await self._answer(client, number, body)
                 self._full |= self._outcomes[number] == "full"
                 self._report(time.monotonic() - began, streams)

@@ -23,18 +23,20 @@ from draftgate.workloads.prompts import Sample
 from draftgate.workloads.traffic import Defaults
 
 ANSWER_TOKENS = 1024
+_STREAMS = 128
 
 
 @dataclass(frozen=True)
 class Scale:
     minutes: float
-    streams: int
     window: int
     """The most tokens of a request, from its end, that are trained on."""
+    undrafted: bool
+    """Whether to drop the dummy token that vLLM's extraction drafts, which doubles a CPU's work."""
 
 
-ON_GPU = Scale(minutes=60, streams=128, window=8192)
-ON_CPU = Scale(minutes=10, streams=32, window=1024)
+ON_GPU = Scale(minutes=60, window=8192, undrafted=False)
+ON_CPU = Scale(minutes=10, window=1024, undrafted=True)
 
 
 class Pipeline:
@@ -80,7 +82,7 @@ class Pipeline:
         return config.model_copy(update={"models": config.models | {self._name: model}})
 
     def _answer(self, prompts: Split) -> list[str]:
-        args, workspace = self._args, self._workspace
+        args, workspace, scale = self._args, self._workspace, self._scale
         cap = workspace.cap(self._blueprint, args.max_disk_gb)
         say(
             f"Hidden states may take {gigabytes(cap)} in {workspace.samples.parent}, which holds "
@@ -95,11 +97,12 @@ class Pipeline:
             started = True
             # Only now: the engine has fetched the target's weights.
             await asyncio.to_thread(self._fitting.rehearse)
-            return await answering.run(client, self._scale.streams)
+            return await answering.run(client, _STREAMS, undrafted=scale.undrafted)
 
         room, logs = cap - workspace.stored_bytes(), workspace.folder.logs
-        window = self._scale.window
-        config = answers.extracting(self._config, self._blueprint, workspace.samples, window, room)
+        config = answers.extracting(
+            self._config, self._blueprint, workspace.samples, scale.window, room, scale.undrafted
+        )
         say(f"Starting the engine (log: {log_path(logs, answers.ENGINE)})")
         try:
             notes = served(config, logs, job)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from draftgate.messages.training import Learning, Point
+from draftgate.messages.training import Checkup, Learning
 from draftgate.training import verdict
 from draftgate.training.workspace import Record
 from draftgate.tuning.charts import BOTTOM, LEFT, RIGHT, TOP
@@ -13,13 +13,13 @@ from draftgate.tuning.results import Results
 
 
 @dataclass(frozen=True)
-class Curve:
-    dots: list[tuple[float, float, Point]]
+class LearningCurve:
+    dots: list[tuple[float, float, Checkup]]
     x_ticks: list[tuple[float, int]]
     y_ticks: list[tuple[float, float]]
 
 
-def learning_curve(learning: Learning) -> Curve:
+def learning_curve(learning: Learning) -> LearningCurve:
     last = max(learning.curve[-1].step, 1)
     top = max(math.ceil(learning.best.accepted_length), 2)
     rise = max((top - 1) // 6, 1) if top > 4 else 0.5
@@ -31,7 +31,7 @@ def learning_curve(learning: Learning) -> Curve:
         return round(BOTTOM - (BOTTOM - TOP) * (length - 1) / (top - 1), 1)
 
     lengths = [1 + rise * index for index in range(int((top - 1) / rise) + 1)]
-    return Curve(
+    return LearningCurve(
         dots=[(x(point.step), y(point.accepted_length), point) for point in learning.curve],
         x_ticks=[(x(step), step) for step in sorted({last * part // 4 for part in range(5)})],
         y_ticks=[(y(length), length) for length in lengths],
