@@ -42,6 +42,7 @@ async def chunks_per_cpu_second(url: str, gateway: psutil.Process) -> float:
     async with session(url) as client:
         before = sum(gateway.cpu_times()[:2])
         chunks = sum(await asyncio.gather(*(stream(client) for _ in range(256))))
+        await asyncio.sleep(1)  # Capture writes after the answers have gone out.
         return chunks / (sum(gateway.cpu_times()[:2]) - before)
 
 

@@ -26,8 +26,9 @@ class _Done(Exception):
 class Session(Trainer):  # type: ignore[misc]
     """Each check validates the head, and saves it in a folder named after the check's number."""
 
-    def __init__(self, *args: Any, job: Job, facts: Learning) -> None:
-        super().__init__(*args)
+    def __init__(self, model: torch.nn.Module, *args: Any, job: Job, facts: Learning) -> None:
+        # As a new head is. A continued one loads in bfloat16, which rounds small updates away.
+        super().__init__(model.float(), *args)
         if not torch.cuda.is_available():
             self.device_type = "cpu"
         self._folder: Path = self.checkpointer.path
