@@ -169,5 +169,6 @@ BUILDERS = {
     "dspark": dspark,
     "far_eagle3": lambda: eagle3(reach=10 * CYCLE),
     "useless": lambda: eagle3("useless"),
-    "wrong_width": lambda: eagle3(hidden=2 * w.HIDDEN),
+    # vLLM's CPU build reshapes a step to fit. At twice the width, a step of even size would pass.
+    "wrong_width": lambda: eagle3(hidden=2 * w.HIDDEN + 2),
 }

@@ -72,7 +72,7 @@ def test_the_pairs_that_run_on_vllm_pass(pair):
 
 def test_the_head_that_is_too_wide_fails():
     result = plan(str(tiny.checkpoint("target")), {"model": str(tiny.checkpoint("wrong_width"))})
-    assert "width 256" in only(result, "error")
+    assert "width 258" in only(result, "error")
 
 
 def test_the_name_of_a_folder_does_not_decide_the_method(folder):

@@ -107,7 +107,7 @@ def train(tmp_path, monkeypatch, capsys):
         ((), 49, "49 different prompts, and training needs at least 50"),
         (("--max-disk-gb", 10**6), 60, "larger disk, or lower --max-disk-gb"),
         (("--max-disk-gb", 0.001), 60, "--max-disk-gb is too small"),
-        (("--from", checkpoint("wrong_width")), 60, "of width 256"),
+        (("--from", checkpoint("wrong_width")), 60, "of width 258"),
         (("--from", checkpoint("dspark")), 60, "is a checkpoint for dspark"),
         (("--from", checkpoint("dflash"), "--method", "EAGLE-3"), 60, "Leave out --method"),
         (("--from", "/no/such/head"), 60, "there is no folder /no/such/head"),
