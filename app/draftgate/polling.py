@@ -18,6 +18,7 @@ class Polled(Generic[T]):
         self._task: asyncio.Task[None] | None = None
         self.value: T | None = None
         self.error: Exception | None = None
+        """Why the latest read failed. None while it is under way."""
         self.as_of = -math.inf
         """When the read that gave `value` began."""
 
@@ -40,8 +41,8 @@ class Polled(Generic[T]):
             self._task.cancel()
 
     async def _update(self) -> None:
-        began = time.monotonic()
+        began, self.error = time.monotonic(), None
         try:
-            self.value, self.as_of, self.error = await self._read(), began, None
+            self.value, self.as_of = await self._read(), began
         except Exception as error:
             self.error = error

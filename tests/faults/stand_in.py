@@ -57,6 +57,9 @@ async def misbehave(act, seconds):
     end = time.monotonic() + seconds
     if act == "crash":
         os._exit(1)
+    if isinstance(act, dict):  # vLLM's server ends well even when it has to.
+        print(act["exit_saying"])
+        os._exit(0)
     if act == "hang":
         await asyncio.Event().wait()
     while act == "compile" and time.monotonic() < end:
@@ -140,8 +143,11 @@ def start():
         time.sleep(0.02)
     if "journal" in options:
         note(options["journal"], "end")
+    for _ in range(options.get("chatter", 0)):
+        print("x" * 99)
     if "fail_if" in options and Path(options["fail_if"]).exists():
-        sys.exit("(EngineCore pid=7) ERROR 01-01 00:00:00 [core.py:1] ValueError: bad weights")
+        cause = options.get("fail_with", "ValueError: bad weights")
+        sys.exit(f"(EngineCore pid=7) ERROR 01-01 00:00:00 [core.py:1] {cause}")
 
 
 start()

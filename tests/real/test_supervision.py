@@ -1,8 +1,10 @@
 """Faults and swaps on real vLLM. The tests share one server, and the last one ends it."""
 
+import shutil
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pytest
@@ -36,6 +38,22 @@ def text(parts):
     return "".join(part.choices[0].delta.content or "" for part in parts)
 
 
+def test_neither_a_removed_socket_folder_nor_sighup_costs_a_request(gateway):
+    before, processes = gateway.model()["restarts"], gateway.descendants()
+    under_way = stream(gateway, 200)
+    folder = Path(gateway.engines()[0].cmdline()[-1]).parent
+    assert sum(path.is_socket() for path in folder.iterdir()) > 1, "vLLM's are there too"
+    shutil.rmtree(folder)
+    for process in (gateway.process, *processes):
+        process.send_signal(signal.SIGHUP)
+    with ThreadPoolExecutor(8) as pool:  # More than there are connections to reuse.
+        answers = list(pool.map(lambda _: gateway.text("a", 40), range(8)))
+    assert answers == [greedy_text("a", 40)] * 8
+    assert text(under_way) == greedy_text(CHAT_PROMPT_END, 200)
+    assert gateway.model()["restarts"] == before
+    assert all(map(is_alive, processes))
+
+
 @pytest.mark.parametrize(
     ("victim", "blow", "reason"),
     [
@@ -60,6 +78,7 @@ def test_a_fault_ends_streams_with_an_error_and_the_rest_are_answered(
         assert not isinstance(raised.value, openai.APIConnectionError)
         assert unanswered.result() == greedy_text("a", 10)
     assert gateway.model()["restarts"] == {**before, reason: before[reason] + 1}
+    assert "status 0" not in gateway.model()["last_error"]
     assert not is_alive(core)
     assert not is_alive(engine)
 

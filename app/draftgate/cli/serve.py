@@ -12,6 +12,7 @@ from draftgate.cli.welcome import welcome
 from draftgate.config.keys import Keys, load_keys
 from draftgate.config.schema import Config
 from draftgate.gateway.server import serve
+from draftgate.outlet import unblock_standard_streams
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.starter import Policy
 
@@ -29,6 +30,7 @@ def run(argv: list[str], policy: Policy | None = None) -> int:
     # A model may bring a vLLM of its own, and then its engine does this check.
     if not policy and not any("PYTHONPATH" in model.env for model in loaded.config.models.values()):
         installed.require_vllm()
+    unblock_standard_streams()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("draftgate").setLevel(logging.INFO)
     uvloop.run(_serve(loaded.config, keys, policy or Policy(), args.skip_check))

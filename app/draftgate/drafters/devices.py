@@ -49,6 +49,17 @@ def chosen_gpus(model: Model) -> list[Device]:
     return list(model.devices or dict.fromkeys(_own_choice(model).get("device_ids", ())))
 
 
+def occupied_gpus(options: Mapping[str, Any], env: Mapping[str, str]) -> set[Device]:
+    """The GPUs that an engine with these options and this whole environment loads onto."""
+    # With no choice of its own, an engine takes the first that it sees.
+    gpus = _devices(options.get("device_ids") or ()) or [*range(_gpus_needed(options))]
+    runtime = env.get("HIP_VISIBLE_DEVICES") or env.get("CUDA_VISIBLE_DEVICES", "")
+    # Each setting counts within the next.
+    for visible in (_devices(runtime), _devices(env.get("ROCR_VISIBLE_DEVICES", ""))):
+        gpus = [visible[g] if isinstance(g, int) and g < len(visible) else g for g in gpus]
+    return set(gpus)
+
+
 def option_count(options: Mapping[str, Any], key: str, default: int) -> int:
     return math.ceil(_number(options.get(key), default))
 
@@ -110,10 +121,14 @@ def _own_choice(model: Model) -> dict[str, list[Device]]:
         if "device_ids" in options:
             settings["device_ids"] = options["device_ids"]
         for key, value in settings.items():
-            words = value if isinstance(value, list | tuple) else str(value).split(",")
-            ids = [word for word in (str(w).strip() for w in words) if word not in ("", "-1")]
-            chosen.setdefault(key, []).extend(int(i) if i.isdecimal() else i for i in ids)
+            chosen.setdefault(key, []).extend(_devices(value))
     return chosen
+
+
+def _devices(value: Any) -> list[Device]:
+    words = value if isinstance(value, list | tuple) else str(value).split(",")
+    ids = [word for word in (str(w).strip() for w in words) if word not in ("", "-1")]
+    return [int(i) if i.isdecimal() else i for i in ids]
 
 
 def _named(model: Model) -> list[Device]:
@@ -137,7 +152,7 @@ def _share(options: dict[str, Any]) -> float:
     return _number(options.get("gpu_memory_utilization"), 0)
 
 
-def _gpus_needed(options: dict[str, Any]) -> int:
+def _gpus_needed(options: Mapping[str, Any]) -> int:
     replicas = options.get("data_parallel_size_local", options.get("data_parallel_size"))
     if "data_parallel_rank" in options:
         replicas = 1

@@ -1,7 +1,9 @@
 """An engine process: `python -m draftgate.engine LAUNCH.json`."""
 
+import contextlib
 import gc
 import os
+import signal
 import sys
 import traceback
 from pathlib import Path
@@ -16,6 +18,8 @@ from draftgate.messages.launch import Launch, StartFailure
 
 
 def main(launch: Launch) -> int:
+    # A service manager may send it to every process. vLLM's processes inherit this.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         installed.require_vllm()
         options = launch.options
@@ -32,7 +36,8 @@ def main(launch: Launch) -> int:
     except Exception as error:
         traceback.print_exc()
         failure = StartFailure(cause=_cause(error), bad_config=isinstance(error, ConfigError))
-        Path(launch.failure_file).write_text(failure.model_dump_json())
+        with contextlib.suppress(OSError):  # The supervisor then goes by the traceback.
+            Path(launch.failure_file).write_text(failure.model_dump_json())
         return 1
     return 0
 

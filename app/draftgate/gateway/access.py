@@ -1,10 +1,8 @@
 """Request ids and the access log. Neither bodies, queries nor keys are ever written."""
 
-import contextlib
 import json
 import os
 import re
-import sys
 import time
 from datetime import UTC, datetime
 from urllib.parse import quote
@@ -12,6 +10,7 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftgate.config.schema import Server
+from draftgate.descriptors import shortage
 from draftgate.gateway.guard import route_path
 
 _USABLE_ID = re.compile(rb"[!-~]{1,128}")
@@ -34,6 +33,8 @@ class Access:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id)]
+                if shortage.is_on:  # An idle connection would keep its descriptor from others.
+                    message["headers"].append((b"connection", b"close"))
             await send(message)
 
         try:
@@ -64,7 +65,4 @@ class Access:
                 f"{time.strftime('%Y-%m-%d %H:%M:%S')} {client} {scope['method']} {path} {status} "
                 f"{seconds:.3f}s model={state.get('model', '-')} id={state['request_id']}"
             )
-        # A full disk or a closed pipe must not fail the request.
-        with contextlib.suppress(OSError, UnicodeError):
-            sys.stdout.write(line + "\n")
-            sys.stdout.flush()
+        print(line, flush=True)  # `serve` has made sure that this neither waits nor fails.

@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 from draftgate.gateway.capture import Recorders
 from draftgate.gateway.figures import figures
 from draftgate.gateway.relay import RequestCounts
+from draftgate.outlet import dropped_lines
 from draftgate.supervisor.fleet import Fleet
 
 _LABELS = ("model_name", "drafter", "method")
@@ -58,6 +59,7 @@ class Series(Collector):
             yield _family(GaugeMetricFamily, field, text, dict(recent))
         yield from self._service()
         yield from self._capture()
+        yield _dropped_lines()
 
     def _capture(self) -> Iterator[Metric]:
         kept = CounterMetricFamily(
@@ -94,6 +96,15 @@ class Series(Collector):
         for (name, route, status), count in self._requests.items():
             requests.add_metric([name, route, str(status)], count)
         yield from (up, fallback, in_flight, restarts, requests)
+
+
+def _dropped_lines() -> Metric:
+    family = CounterMetricFamily(
+        "draftgate_log_lines_dropped", "Log lines that could not be written.", labels=["log"]
+    )
+    for source, count in dropped_lines.items():
+        family.add_metric([source], count)
+    return family
 
 
 def _family(

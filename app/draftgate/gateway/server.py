@@ -11,6 +11,7 @@ import uvicorn
 
 from draftgate.config.keys import Keys
 from draftgate.gateway import listener
+from draftgate.gateway.acceptor import Acceptor
 from draftgate.gateway.app import create_app
 from draftgate.gateway.capture import Recorders, recording
 from draftgate.gateway.protocol import bounded_protocol
@@ -27,6 +28,20 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """Ours instead: uvicorn would close the port at once, and probes need it while we drain."""
         yield
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        self._acceptors = [Acceptor(s, self._protocol, self.config.ssl) for s in sockets or ()]
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for acceptor in self._acceptors:
+            acceptor.close()
+        await super().shutdown([])
+
+    def _protocol(self) -> asyncio.Protocol:
+        return self.config.http_protocol_class(  # type: ignore[call-arg]
+            config=self.config, server_state=self.server_state, app_state=self.lifespan.state
+        )
 
     async def delivered(self) -> None:
         """Until slow readers have taken what is buffered for them."""
@@ -47,14 +62,15 @@ async def _serve(
 ) -> None:
     settings = fleet.config.server
     tls = listener.tls_context(settings)
+    app = create_app(fleet, keys, recorders)
     config = uvicorn.Config(
-        create_app(fleet, keys, recorders),
+        app,
         log_config=None,
         log_level=settings.uvicorn_log_level,
         access_log=False,
         server_header=False,
         lifespan="off",
-        http=bounded_protocol(settings),
+        http=bounded_protocol(settings, app.state.buffers),
         ws="none",
         backlog=listener.BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
@@ -101,13 +117,16 @@ def _announce(sock: socket.socket, url: str, keys: Keys) -> None:
 
 
 class _Signals:
-    """The first signal drains. The second stops at once."""
+    """The first signal drains. The second stops at once. SIGHUP is neither."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._first, self._second = asyncio.Event(), asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._received)
+        asyncio.get_running_loop().add_signal_handler(
+            signal.SIGHUP, log.info, "SIGHUP changes nothing. To stop the server, send SIGTERM"
+        )
 
     def _received(self) -> None:
         if self._first.is_set():

@@ -34,7 +34,7 @@ def at_start(error: StartError, target: str, choice: Choice, doubts: Iterable[Fi
 
 def _advice(error: StartError, target: str, choice: Choice, findings: list[Finding]) -> str | None:
     speculation, cause = choice.plan.speculation, error.fault.cause
-    if error.fault.bad_config or error.fault.reason == "stall" or not error.engine_log:
+    if error.fault.bad_config or error.fault.by_host or error.fault.reason == "stall":
         return None  # These name their own remedy.
     checkpoint = speculation and speculation.vllm_config.get("model")
     # transformers blames the network for a mistyped name, where the check has the hub's answer.
@@ -47,7 +47,7 @@ def _advice(error: StartError, target: str, choice: Choice, findings: list[Findi
     drafter = f"the drafter '{choice.drafter}'" + (f" ({checkpoint})" if checkpoint else "")
     if "memory" in cause.lower():
         return "The drafter takes memory too. Lower max_model_len, or give it shorter candidates."
-    if logs.failed_in_drafter(error.engine_log):
+    if error.engine_log and logs.failed_in_drafter(error.engine_log):
         return (
             f"It failed in {drafter}: download or copy it again, or see `draftgate recipes` for "
             "one that fits. To serve without it, add `--drafter none`."

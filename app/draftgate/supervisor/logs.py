@@ -1,5 +1,8 @@
 """An engine's log file: where it goes, and what it says about progress and failure."""
 
+import contextlib
+import errno
+import logging
 import os
 import re
 import tempfile
@@ -8,6 +11,10 @@ from pathlib import Path
 
 from draftgate.errors import ConfigError
 
+_log = logging.getLogger(__name__)
+
+# These may pass. Any other error is a mistake in the path.
+_OF_THE_HOST = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EACCES, errno.EPERM)
 _KEPT_SECONDS = 14 * 24 * 3600
 _PREFIX = "engine-"
 _DECORATION = re.compile(
@@ -22,14 +29,17 @@ _ECHOES = re.compile(r"initialization failed|EngineDeadError|See (root cause|sta
 def log_folder(configured: str | None) -> Path:
     """Create the folder, and clear it of old engine logs."""
     state = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
+    folder = Path(configured or state / "draftgate")
     try:
-        folder = Path(configured or state / "draftgate").expanduser()
+        folder = folder.expanduser()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except (OSError, RuntimeError) as error:
-        if configured:
+        if not configured:
+            with contextlib.suppress(OSError):
+                return Path(tempfile.mkdtemp(prefix="draftgate-logs-"))
+        elif getattr(error, "errno", None) not in _OF_THE_HOST:
             raise ConfigError(f"server.log_dir: {error}. Name a writable folder") from error
-        return Path(tempfile.mkdtemp(prefix="draftgate-logs-"))
     for old in folder.glob(f"{_PREFIX}*.log"):
         try:
             if old.stat().st_mtime < time.time() - _KEPT_SECONDS:
@@ -48,6 +58,15 @@ def new_log(folder: Path, model: str) -> Path:
     return Path(path)
 
 
+def new_log_if_possible(folder: Path, model: str) -> Path | None:
+    try:
+        return new_log(folder, model)
+    except OSError as error:
+        remedy = "Make room in log_dir, or make it writable"
+        _log.warning("%s: this engine runs without a log file: %s. %s", model, error, remedy)
+        return None
+
+
 def last_line(log: Path) -> str:
     lines = _tail(log, 2**13)
     return lines[-1][:110] if lines else ""
@@ -62,7 +81,11 @@ def size(log: Path) -> int:
 
 def root_cause(log: Path, since: int) -> str | None:
     """The last exception after that offset that is not just the echo of another."""
-    for line in reversed(_tail(log, min(2**18, size(log) - since))):
+    return cause_in(_tail(log, min(2**18, size(log) - since)))
+
+
+def cause_in(lines: list[str]) -> str | None:
+    for line in reversed(lines):
         if (match := _EXCEPTION.fullmatch(line)) and not is_echo(line):
             return match[1][:600]
     return None
@@ -77,11 +100,15 @@ def is_echo(message: str) -> bool:
     return bool(_ECHOES.search(message))
 
 
+def plain_lines(output: bytes) -> list[str]:
+    text = _DECORATION.sub("", output.decode(errors="replace"))
+    return [line.strip() for line in text.splitlines() if line.strip()]
+
+
 def _tail(log: Path, length: int) -> list[str]:
     try:
         with log.open("rb") as file:
             file.seek(max(0, size(log) - length))
-            text = file.read().decode(errors="replace")
+            return plain_lines(file.read())
     except OSError:
         return []
-    return [line.strip() for line in _DECORATION.sub("", text).splitlines() if line.strip()]

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
+import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -14,16 +16,23 @@ from typing import Any, Literal
 import aiohttp
 
 from draftgate.config.keys import KEY_VARIABLES
+from draftgate.descriptors import exhausted
 from draftgate.errors import DraftgateError
 from draftgate.messages.launch import LENGTH_ROUTE, STATS_ROUTE, EngineStats, Launch, StartFailure
 from draftgate.polling import Polled
 from draftgate.speculation.counters import Counters
-from draftgate.supervisor import downloads, logs
+from draftgate.supervisor import blocks, downloads, logs
+from draftgate.supervisor.engine_output import EngineOutput
+from draftgate.supervisor.engine_socket import EngineSocket
 from draftgate.supervisor.group import ProcessGroup
 from draftgate.supervisor.watchdog import Watchdog
 
+_log = logging.getLogger(__name__)
+
 _SITE = Path(__file__).parents[1] / "engine" / "site"
 _TICK = 0.1
+# What vLLM logs on SIGTERM or SIGINT.
+_SIGNALLED = "API server: shutdown triggered"
 
 
 @dataclass(frozen=True)
@@ -31,26 +40,25 @@ class Fault:
     reason: Literal["crash", "stall"]
     cause: str
     bad_config: bool = False
+    by_host: bool = False
+    """The host lacks something, such as disk space, so neither model nor drafter is to blame."""
 
 
 class EngineProcess:
-    def __init__(self, drafter: str, log: Path) -> None:
+    def __init__(self, drafter: str, log: Path | None) -> None:
         self.drafter, self.log = drafter, log
         self.fault: asyncio.Future[Fault] = asyncio.get_running_loop().create_future()
         """Done once the engine can serve no more."""
         self.stats = Polled(self._read_stats)
         self.metrics = Polled(self._read_metrics)
         self._group = ProcessGroup()
-        self._socket = self._group.folder / "engine.sock"
+        self._output = EngineOutput(log)
+        self._socket = EngineSocket(self._group.folder / "engine.sock")
         self._failure_file = self._group.folder / "failure.json"
-        self.session = aiohttp.ClientSession(
-            "http://engine",
-            connector=aiohttp.UnixConnector(str(self._socket), limit=0),
-            timeout=aiohttp.ClientTimeout(),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent"),
-        )
+        self._folder_was_removed = False
+        self.session = self._socket.session()
+        # Its own connection, so that the engine is still watched when no new one can be opened.
+        self._watching = self._socket.session()
         self._tasks: list[asyncio.Task[None]] = []
         # What the engine logged well before it failed, such as a bad request, is not the cause.
         self._healthy_log_sizes = deque([0], maxlen=5)
@@ -60,19 +68,40 @@ class EngineProcess:
 
     def launch(self, command: Sequence[str], env: Mapping[str, str], **fields: Any) -> None:
         """`fields` are those of `Launch` that do not depend on this process."""
-        launch = Launch(socket=str(self._socket), failure_file=str(self._failure_file), **fields)
+        socket, failure_file = str(self._socket.path), str(self._failure_file)
+        launch = Launch(socket=socket, failure_file=failure_file, **fields)
         # In a file, since arguments are public and the options may hold a hub token.
         launch_file = self._group.folder / "launch.json"
         launch_file.write_text(launch.model_dump_json())
-        self._group.start([*command, str(launch_file)], self._environment(launch, env), self.log)
+        with self._output.pipe() as output:
+            self._group.start([*command, str(launch_file)], self._environment(launch, env), output)
         self._tasks.append(asyncio.create_task(self._watch_exit()))
 
     async def listening(self) -> None:
-        while not (self._socket.exists() and await self.stats.refresh(5)):
+        while not (self._socket.hold() and await self.stats.refresh(5)):
             await asyncio.sleep(_TICK)
 
     async def downloading(self) -> str | None:
         return await asyncio.to_thread(lambda: downloads.under_way(self._group.open_files()))
+
+    def last_line(self) -> str:
+        lines = self._output.lines(self._output.size - 2**13)
+        return lines[-1][:110] if lines else ""
+
+    def host_trouble(self) -> str | None:
+        """After a failed start: what the host did that would explain it, and the remedy."""
+        self._mend_folder()
+        folder = self._group.folder
+        if self._folder_was_removed:
+            return f"{folder} was removed while it loaded. Exempt draftgate-* from the tidy-up"
+        if exhausted(self.stats.error):
+            return f"{self.stats.error}. {blocks.remedy(str(self.stats.error))}"
+        try:
+            with tempfile.TemporaryFile(dir=folder) as probe:
+                probe.write(bytes(2**12))
+        except OSError as error:
+            return f"{folder} cannot be written: {error.strerror}. {blocks.LAUNCH_REMEDY}"
+        return None
 
     def begin_service(
         self,
@@ -116,7 +145,10 @@ class EngineProcess:
         self.stats.cancel()
         self.metrics.cancel()
         await self.session.close()
+        await self._watching.close()
+        self._socket.close()
         await asyncio.to_thread(self._group.stop, grace)
+        await self._output.close()
 
     def _environment(self, launch: Launch, own: Mapping[str, str]) -> dict[str, str]:
         env = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
@@ -129,14 +161,13 @@ class EngineProcess:
         return env
 
     async def _read_stats(self) -> EngineStats:
-        async with self.session.get(STATS_ROUTE, raise_for_status=True) as response:
+        async with self._watching.get(STATS_ROUTE, raise_for_status=True) as response:
             stats = EngineStats.model_validate_json(await response.read())
         if self._on_counts:
             self._on_counts(stats.counters - self._counted)
         self._counted = stats.counters
         if stats.dead:
-            silent = "vLLM's EngineCore died (if nobody killed it, the host ran out of memory)"
-            self._fail(Fault("crash", self._root_cause() or silent))
+            self._fail(self._crash(self._why_vllm_stopped()))
         return stats
 
     async def _read_metrics(self) -> str:
@@ -145,8 +176,19 @@ class EngineProcess:
 
     async def _watch_exit(self) -> None:
         while (status := self._group.exit_status) is None:
+            self._mend_folder()
             await asyncio.sleep(_TICK)
         self._fail(self._exit_fault(status))
+
+    def _mend_folder(self) -> None:
+        """vLLM's connected sockets do not need it, but those that it makes later do."""
+        if self._group.mend_folder() and not self._folder_was_removed:
+            self._folder_was_removed = True
+            _log.warning(
+                "The engine's socket folder %s was removed, and is made again. Exempt draftgate-* "
+                "from whatever tidies TMPDIR",
+                self._group.folder,
+            )
 
     async def _watch_progress(self, timeout: float, in_use: Callable[[], bool]) -> None:
         watchdog = Watchdog(timeout, self._group.cpu_seconds)
@@ -155,11 +197,13 @@ class EngineProcess:
             await asyncio.sleep(interval)
             answered = await self.stats.refresh(max(interval, 0.5))
             if answered:
-                self._healthy_log_sizes.append(logs.size(self.log))
+                self._healthy_log_sizes.append(self._output.size)
             stats = self.stats.value
             assert stats
             # The engine's own count leaves out a finished answer that a client is slow to read.
             holds_requests = stats.unfinished_requests > 0 if answered else in_use()
+            if exhausted(self.stats.error):
+                holds_requests = False  # It could not be asked, so this time does not count.
             if watchdog.stalled(time.monotonic(), stats.progress, holds_requests):
                 self._fail(Fault("stall", f"no progress within stall_timeout ({timeout:g} s)"))
 
@@ -167,14 +211,28 @@ class EngineProcess:
         with contextlib.suppress(OSError, ValueError):
             failure = StartFailure.model_validate_json(self._failure_file.read_bytes())
             deeper = self._root_cause() if logs.is_echo(failure.cause) else None
-            return Fault("crash", deeper or failure.cause, failure.bad_config)
+            return self._crash(deeper or failure.cause, failure.bad_config)
         if status < 0:
             hint = " (if nobody sent it, the host ran out of memory)" * (status == -signal.SIGKILL)
             return Fault("crash", f"the engine got signal {-status}, {_name(-status)}{hint}")
-        return Fault("crash", self._root_cause() or f"the engine exited with status {status}")
+        if status == 0:
+            return self._crash(self._why_vllm_stopped())
+        return self._crash(self._root_cause() or f"the engine exited with status {status}")
+
+    def _why_vllm_stopped(self) -> str:
+        """Its server ends as if all were well, both on a signal and when EngineCore has died."""
+        if any(_SIGNALLED in line for line in self._output.lines()):
+            return "the engine got SIGTERM or SIGINT, and not from draftgate. Find what sends it"
+        silent = "vLLM's EngineCore died (if nobody killed it, the host ran out of memory)"
+        return self._root_cause() or silent
+
+    def _crash(self, cause: str, bad_config: bool = False) -> Fault:
+        if not bad_config and (remedy := blocks.remedy(cause)):
+            return Fault("crash", f"{cause}. {remedy}", by_host=True)
+        return Fault("crash", cause, bad_config)
 
     def _root_cause(self) -> str | None:
-        return logs.root_cause(self.log, self._healthy_log_sizes[0])
+        return logs.cause_in(self._output.lines(self._healthy_log_sizes[0]))
 
     def _fail(self, fault: Fault) -> None:
         if not self.fault.done():

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import os
 import sys
 import time
-from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,12 @@ import aiohttp
 
 from draftgate import installed
 from draftgate.config.schema import AUTO, Model
+from draftgate.drafters.devices import occupied_gpus
 from draftgate.drafters.plan import Plan
 from draftgate.errors import DraftgateError
-from draftgate.supervisor import canary, logs
+from draftgate.supervisor import blocks, canary, logs
 from draftgate.supervisor.process import EngineProcess, Fault
+from draftgate.supervisor.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -72,25 +74,35 @@ class Starter:
     """By model. Empty on a CPU."""
     engines: int
     metrics_window: float
-    _turns: dict[int, asyncio.Lock] = field(default_factory=lambda: defaultdict(asyncio.Lock))
+    _turns: Turns = field(default_factory=Turns)
     _live: set[EngineProcess] = field(default_factory=set)
 
     async def start(self, name: str, model: Model, choice: Choice) -> Started:
-        async with contextlib.AsyncExitStack() as turns:
-            for device in sorted(self.devices.get(name) or ()):
-                await turns.enter_async_context(self._turns[device])
-            engine = None
+        options = dict(choice.plan.engine)
+        if devices := self.devices.get(name):
+            options["device_ids"] = list(devices)
+        env = {**os.environ, **choice.plan.env}
+        async with self._turns.take(occupied_gpus(options, env) if self.devices else set()):
+            engine, file = None, logs.new_log_if_possible(self.log_folder, name)
             try:
-                engine = EngineProcess(choice.drafter, logs.new_log(self.log_folder, name))
+                engine = EngineProcess(choice.drafter, file)
                 self._live.add(engine)
-                self._launch(engine, name, model, choice)
+                self._launch(engine, name, model, choice, options)
                 return await _watch_start(engine, name, model.start_timeout, choice)
-            except (OSError, StartError) as error:
+            except StartError as error:
+                assert engine
+                fault = _with_hosts_part(error.fault, engine)
+                await self.stop(engine, gently=False)
+                raise StartError(fault, file) from error
+            except OSError as error:
                 if engine:
                     await self.stop(engine, gently=False)
-                if isinstance(error, StartError):
-                    raise
-                raise StartError(Fault("crash", f"cannot launch it: {error}"), None) from error
+                if file and not logs.size(file):
+                    with contextlib.suppress(OSError):
+                        file.unlink()  # Or each try would leave an empty one.
+                remedy = blocks.remedy(str(error)) or blocks.LAUNCH_REMEDY
+                fault = Fault("crash", f"cannot launch it: {error}. {remedy}", by_host=True)
+                raise StartError(fault, None) from error
 
     async def stop(self, engine: EngineProcess, *, gently: bool) -> None:
         # Even a broken engine gets a moment, in which vLLM frees its shared memory.
@@ -104,10 +116,14 @@ class Starter:
         for engine in self._live:
             engine.kill()
 
-    def _launch(self, engine: EngineProcess, name: str, model: Model, choice: Choice) -> None:
-        options = dict(choice.plan.engine)
-        if devices := self.devices.get(name):
-            options["device_ids"] = list(devices)
+    def _launch(
+        self,
+        engine: EngineProcess,
+        name: str,
+        model: Model,
+        choice: Choice,
+        options: dict[str, Any],
+    ) -> None:
         engine.launch(
             self.policy.command,
             choice.plan.env,
@@ -121,7 +137,16 @@ class Starter:
             metrics_window=self.metrics_window,
             cpu_share=self.engines,
         )
-        log.info("%s: loading with drafter %s. Engine log: %s", name, choice.drafter, engine.log)
+        file = engine.log or "none"
+        log.info("%s: loading with drafter %s. Engine log: %s", name, choice.drafter, file)
+
+
+def _with_hosts_part(fault: Fault, engine: EngineProcess) -> Fault:
+    if fault.bad_config or fault.by_host:
+        return fault
+    if trouble := blocks.remedy(fault.cause) or engine.host_trouble():
+        return Fault(fault.reason, f"{fault.cause}. {trouble}", by_host=True)
+    return fault
 
 
 async def _watch_start(engine: EngineProcess, name: str, timeout: float, choice: Choice) -> Started:
@@ -137,7 +162,7 @@ async def _watch_start(engine: EngineProcess, name: str, timeout: float, choice:
                 if download := await engine.downloading():
                     doing = f"{download}. Later starts read it from the cache"
                 else:
-                    doing = logs.last_line(engine.log) or "importing vLLM"
+                    doing = engine.last_line() or "importing vLLM"
                 log.info("%s: loading, %.0f s: %s", name, elapsed, doing)
             # Less often as a long load goes on.
             pause = min(max(_PROGRESS_SECONDS, min(30, elapsed / 5)), timeout - elapsed)

@@ -28,6 +28,12 @@ class Watchdog:
             return True
         if quiet < self._timeout / 2:
             return False
+        try:
+            return self._is_idle(now, quiet)
+        except OSError:  # With no descriptor to look with, it may be busy.
+            return False
+
+    def _is_idle(self, now: float, quiet: float) -> bool:
         if self._cpu_sample is None:
             self._cpu_sample = now, self._cpu_seconds()
         then, used_then = self._cpu_sample
