@@ -213,13 +213,23 @@ class Supervisor:
                 backoff = policy.first_backoff * 2 ** min(self._failures - 1, 16)
                 await asyncio.sleep(min(backoff, policy.longest_backoff))
             self.restarts[reason] += 1
-            if not (error := await self._start(self.choice)):
+            if not (error := await self._start_when_host_allows(self.choice)):
                 return None
             self._failures, failed_starts, reason = self._failures + 1, failed_starts + 1, "crash"
             # An engine that starts and later dies is always worth another start.
             if self.choice.drafter == NONE and failed_starts >= self.model.max_restarts:
                 return self._give_up()
             log.error("%s: restart failed: %s", self.name, error)
+
+    async def _start_when_host_allows(self, choice: Choice) -> StartError | None:
+        """A start that the host blocks counts against neither the drafter nor the model."""
+        tries = 0
+        while (error := await self._start(choice)) and error.fault.by_host:
+            if tries % 8 == 0:
+                log.error("%s: the host blocks the restart, which is retried: %s", self.name, error)
+            await asyncio.sleep(self._starter.policy.first_backoff * 2 ** min(tries, 3))
+            tries += 1
+        return error
 
     async def _swap(self) -> None:
         assert self.last_swap
