@@ -52,6 +52,23 @@ def test_cpu_defaults_give_way_to_the_users_settings():
 
 
 @pytest.mark.parametrize(
+    ("options", "compiles"),
+    [
+        ({}, False),
+        ({"enforce_eager": "true"}, False),
+        ({"enforce_eager": False}, True),
+        ({"enforce_eager": "false"}, True),
+        ({"optimization_level": 2}, True),
+        ({"compilation_config": {"mode": 3}}, True),
+    ],
+)
+def test_on_a_cpu_torch_compiles_only_for_a_user_who_asks(options, compiles):
+    environ = {}
+    cpu.apply_defaults(options, environ, 1)
+    assert environ.get("TORCHDYNAMO_DISABLE") == (None if compiles else "1")
+
+
+@pytest.mark.parametrize(
     ("version", "supported"),
     [("0.32.0+cpu", 1), ("0.35.1rc1+rocm101", 1), ("0.31.9", 0), ("0.36.0", 0), ("dev", 0)],
 )

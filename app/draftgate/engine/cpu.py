@@ -6,7 +6,7 @@ from typing import Any
 import psutil
 
 from draftgate import host
-from draftgate.engine import forking
+from draftgate.engine import forking, uncompiled
 
 _KV_CACHE_BYTES = 4 * 2**30
 _PARALLEL_SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
@@ -32,6 +32,8 @@ def apply_defaults(
     if not options.keys() & {"compilation_config", "optimization_level"}:
         # Compiling adds minutes to every start.
         defaults["enforce_eager"] = True
+    if str((defaults | options).get("enforce_eager")).lower() == "true":
+        environ.setdefault(uncompiled.SWITCH, "1")
     sized = options.keys() & {"gpu_memory_utilization", "kv_cache_memory_bytes"}
     if not sized and not environ.get("VLLM_CPU_KVCACHE_SPACE"):
         # Otherwise vLLM asks for nine tenths of the host's memory.

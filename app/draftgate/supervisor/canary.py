@@ -26,7 +26,7 @@ async def run(session: aiohttp.ClientSession) -> None:
     # The last one samples, since sampling has kernels of its own to warm.
     temperatures = [0.0] * (len(PROMPTS) - 1) + [0.5]
     asked = (_ask(session, *pair) for pair in zip(PROMPTS, temperatures, strict=True))
-    for outcome in await asyncio.gather(*asked, return_exceptions=True):
+    for outcome in await asyncio.gather(*asked, _warm_logprobs(session), return_exceptions=True):
         if isinstance(outcome, BaseException):
             raise DraftgateError(f"the first request failed: {outcome}") from outcome
 
@@ -46,6 +46,16 @@ async def _ask(session: aiohttp.ClientSession, prompt: str, temperature: float) 
     # A 4xx is a working engine that dislikes this prompt: its context may be too short.
     if response.status >= 500:
         raise DraftgateError(f"status {response.status}, {answer[:300]}")
+
+
+async def _warm_logprobs(session: aiohttp.ClientSession) -> None:
+    """Where compiling is on, Model Runner V1 compiles their ranking on first use.
+
+    The answer is not judged: a model may be set to refuse them.
+    """
+    body = {"prompt": "Hello", "max_tokens": 2, "temperature": 0, "logprobs": 1}
+    async with session.post("/v1/completions", json=body) as response:
+        await response.read()
 
 
 def is_poor(counts: Counters) -> bool:
