@@ -11,6 +11,7 @@ import openai
 import pytest
 
 from tests.harness import serve, wait_for
+from tests.real import logprobs
 from tests.tiny import CHAT_PROMPT_END, ENGINE, SOFT_TABLE, checkpoint, expected_counts, greedy_text
 
 pytestmark = [pytest.mark.vllm, pytest.mark.latest]
@@ -25,7 +26,13 @@ SCHEMA = {
 
 
 @pytest.fixture(scope="module")
-def gateway():
+def compiled(tmp_path_factory):
+    """Where torch puts what it compiles."""
+    return tmp_path_factory.mktemp("inductor")
+
+
+@pytest.fixture(scope="module")
+def gateway(compiled):
     soft = {"model": str(checkpoint("soft_target")), "engine": {**ENGINE, "max_num_seqs": 64}}
     models = {
         "tiny": {
@@ -37,7 +44,7 @@ def gateway():
         "soft": {**soft, "drafter": {"method": "ngram", "num_speculative_tokens": 3}},
         "soft-alone": soft,
     }
-    with serve({"models": models}) as gateway:
+    with serve({"models": models}, env={"TORCHINDUCTOR_CACHE_DIR": str(compiled)}) as gateway:
         yield gateway
 
 
@@ -182,3 +189,42 @@ def test_sampled_tokens_follow_the_no_drafter_distribution(gateway, model):
     assert chi_square < 22.46
     if model == "soft":
         assert 0.05 < gateway.metrics().get("draftgate_acceptance_rate", model_name=model) < 0.95
+
+
+def assert_soft_logprobs(found, letters):
+    """From the second position on, where the letter before is known."""
+    assert len(found) > 1
+    for (before, _), (token, beside) in pairwise(found):
+        known = {letter: math.log(SOFT_TABLE[before][letter]) for letter in {token, *letters}}
+        assert beside == pytest.approx(known, abs=1e-3)
+
+
+@pytest.mark.parametrize("model", ["soft-alone", "soft"])
+@pytest.mark.parametrize("route", [logprobs.COMPLETIONS, logprobs.CHAT])
+@pytest.mark.parametrize("stream", [False, True])
+def test_named_tokens_get_their_logprobs(gateway, model, route, stream):
+    assert_soft_logprobs(logprobs.named(gateway, model, "abcabc", "ca", route, stream), "ca")
+
+
+@pytest.mark.parametrize("model", ["soft-alone", "soft"])
+@pytest.mark.parametrize(("top", "letters"), [(3, "a"), (0, "cab")])
+def test_named_and_top_logprobs_share_a_batch(gateway, model, top, letters):
+    with logprobs.bystander(gateway, model, "abcabc", top) as beside:
+        assert_soft_logprobs(logprobs.named(gateway, model, "cabcab", letters), letters)
+    assert_soft_logprobs(beside, "abc"[:top])
+
+
+def test_a_long_prompts_tokens_are_ranked(gateway):
+    prompt = "aabbccacbab" * 4
+    [choice] = gateway.complete(prompt, 1, model="soft", prompt_logprobs=0)["choices"]
+    ranks = [each["rank"] for place in choice["prompt_logprobs"][1:] for each in place.values()]
+    rows = [(SOFT_TABLE[before], token) for before, token in pairwise(prompt)]
+    assert ranks == [sum(p >= row[token] for p in row.values()) for row, token in rows]
+
+
+@pytest.mark.parametrize("model", ["soft-alone", "soft"])
+def test_an_eager_engine_compiles_nothing(gateway, compiled, model):
+    fields = {"logprobs": 2, "prompt_logprobs": 1, "temperature": 1, "top_k": 2, "top_p": 0.9}
+    fields |= {"presence_penalty": 0.5, "repetition_penalty": 1.1, "bad_words": ["cc"]}
+    gateway.complete("abcabc", 3, model=model, structured_outputs={"regex": "[abc]+"}, **fields)
+    assert not [path for path in compiled.rglob("*") if path.is_file()]

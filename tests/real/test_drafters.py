@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.harness import OTHER_VLLM, Gateway, Metrics, serve, wait_for
-from tests.real import verifying
+from tests.real import logprobs, verifying
 from tests.real.cycle import Cycle, off
 from tests.tiny import ENGINE, FIVE, Counts, Pair, checkpoint, expected_counts, greedy_text
 from tests.tiny.oracle import SUFFIX_SETTINGS
@@ -238,6 +238,17 @@ def test_top_k_and_a_json_schema_work_beside_the_drafter(served):
     schema = {"type": "array", "items": {"enum": ["pqrs"]}, "minItems": 1, "maxItems": 1}
     text = served.gateway.text("hello", structured_outputs={"json": schema})
     assert json.loads(text) == ["pqrs"]
+
+
+def test_named_tokens_get_their_logprobs_and_a_bystander_keeps_its_own(served):
+    with logprobs.bystander(served.gateway, NAME, "hello", top=2) as beside:
+        found = logprobs.named(served.gateway, NAME, "abc", "ejz")
+    assert [set(values) for _, values in found] == [{t, *"ejz"} for t in greedy_text("abc", 8)]
+    assert [token for token, _ in beside] == list(greedy_text("hello", len(beside)))
+    assert all(len(values) == 2 for _, values in beside)
+    for token, values in found + beside:
+        assert values.pop(token) == pytest.approx(0, abs=1e-3)
+        assert all(-100 < value < -10 for value in values.values())
 
 
 @pytest.mark.parametrize("served", STEERED, indirect=True)

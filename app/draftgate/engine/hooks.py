@@ -8,7 +8,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 from draftgate import installed
-from draftgate.engine import graphs, interpreter, runner, sampling, suffix
+from draftgate.engine import (
+    graphs,
+    interpreter,
+    named_logprobs,
+    runner,
+    sampling,
+    suffix,
+    uncompiled,
+)
 from draftgate.messages.suffix import SELECTIVE
 
 
@@ -18,6 +26,9 @@ def install() -> None:
         interpreter.enable()
     sys.meta_path.insert(0, _AfterImport(sampling.MODULE, sampling.cure))
     sys.meta_path.insert(0, _AfterImport(graphs.MODULE, graphs.wrap))
+    sys.meta_path.insert(0, _AfterImport(uncompiled.MODULE, uncompiled.rank_in_blocks))
+    for module, patch in named_logprobs.PATCHES.items():
+        sys.meta_path.insert(0, _AfterImport(module, patch))
     for module in runner.MODULES:
         sys.meta_path.insert(0, _AfterImport(module, runner.patch))
     for module, patch in suffix.PATCHES.items() if os.environ.get(SELECTIVE) else ():
