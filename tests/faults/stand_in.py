@@ -75,6 +75,8 @@ async def answer(request, body):
     act, delay = body.get("act"), body.get("delay", 0)
     if "tries" in body and note(body["tries"], "try") > body.get("times", 99):
         act = None
+    while "until" in body and not Path(body["until"]).exists():
+        await step(0.02)
     await misbehave(act or options.get("always"), body.get("seconds", 0))
     failed = state["dead"] or act == "error"
     error = {"error": {"message": "EngineCore encountered an issue", "code": 500}}
@@ -85,6 +87,8 @@ async def answer(request, body):
             await step(delay, body.get("accepts"))
         headers = {name.lower(): value for name, value in request.headers.items()}
         seen = {"body": body, "headers": headers, "options": options}
+        if "size" in body:
+            return web.json_response(chunk("x" * body["size"]))
         return web.json_response(chunk("done") | (seen | {"env": dict(os.environ)} if act else {}))
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(request)
@@ -97,6 +101,9 @@ async def answer(request, body):
         await asyncio.sleep(0.2)
         os._exit(1)
     await misbehave("hang" if act == "hang_midway" else None, 0)
+    if act in ("error_midway", "core_dies_midway"):
+        await asyncio.sleep(0.2)
+        failed, state["dead"] = True, act == "core_dies_midway"
     await response.write((event(error) if failed else b"") + b"data: [DONE]\n\n")
     return response
 

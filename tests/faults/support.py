@@ -1,5 +1,6 @@
 import contextlib
 import json
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -27,6 +28,21 @@ def serve(*args, models=None, server=None, env=None, wait="ready", verify=True, 
 
 def ask(gateway, route="/v1/completions", headers=None, **body):
     return gateway.http.post(route, json=body, headers=headers)
+
+
+def raw(gateway, request):
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.settimeout(30)
+    connection.connect(("127.0.0.1", gateway.http.base_url.port))
+    connection.sendall(request)
+    return connection
+
+
+def post(body, missing=0):
+    body = json.dumps(body).encode()
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+    return head % (len(body) + missing) + body
 
 
 def events(response):

@@ -1,3 +1,4 @@
+import re
 import signal
 import time
 
@@ -17,6 +18,10 @@ def gateway():
 
 def restarts(gateway, reason):
     return gateway.metrics().get("draftgate_engine_restarts_total", model_name="m", reason=reason)
+
+
+def answered(gateway, status):
+    return sum(gateway.metrics().values("draftgate_requests_total", model_name="m", status=status))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -54,10 +59,21 @@ def test_an_error_of_a_healthy_engine_is_passed_on_without_a_second_try(gateway,
     assert len((tmp_path / "tries").read_text().split()) == 1
 
 
-@pytest.mark.parametrize("act", ["crash_midway", "hang_midway"])
+@pytest.mark.parametrize("act", ["crash_midway", "hang_midway", "core_dies_midway"])
 def test_a_stream_under_way_ends_with_an_error_event(gateway, act):
+    before = answered(gateway, 502)
     *tokens, error, done = events(ask(gateway, model="m", act=act, stream=True, max_tokens=3))
     assert (len(tokens), error["error"]["code"], done) == (3, "engine_failed", "[DONE]")
+    wait_for(lambda: answered(gateway, 502) == before + 1)
+
+
+@pytest.mark.parametrize("act", ["error", "error_midway"])
+def test_a_healthy_engines_error_event_is_passed_on_and_counted_as_a_failure(gateway, act):
+    before = answered(gateway, 500)
+    response = ask(gateway, model="m", act=act, stream=True, headers={"X-Request-Id": act})
+    assert events(response)[-2]["error"]["code"] == 500
+    wait_for(lambda: re.search(rf" 500 \S+ model=m id={act}\n", gateway.log))
+    assert answered(gateway, 500) == before + 1
 
 
 def test_an_anthropic_stream_ends_with_a_named_error_event(gateway):
@@ -69,7 +85,7 @@ def test_an_anthropic_stream_ends_with_a_named_error_event(gateway):
 def test_counters_outlive_the_engine(gateway):
     assert ask(gateway, model="m").is_success
     before = gateway.metrics().get("draftgate_output_tokens_total", model_name="m")
-    ask(gateway, model="m", act="crash")
+    ask(gateway, model="m", act="crash_midway", stream=True, max_tokens=0)
     ask(gateway, model="m", max_tokens=7)
     assert gateway.metrics().get("draftgate_output_tokens_total", model_name="m") == before + 7
 

@@ -1,6 +1,5 @@
 import codecs
 import json
-import socket
 import time
 
 import psutil
@@ -8,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.faults.support import DRAFTERS, ask, code, events, model, serve
+from tests.faults.support import DRAFTERS, ask, code, events, model, post, raw, serve
 from tests.harness import wait_for
 
 ODD = 'org/"odd" \\ model é'
@@ -25,21 +24,6 @@ def gateway():
     }
     with serve(models=models, server={**LIMITS, "log_interval": 0.2}) as gateway:
         yield gateway
-
-
-def raw(gateway, request):
-    connection = socket.socket()
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-    connection.settimeout(30)
-    connection.connect(("127.0.0.1", gateway.http.base_url.port))
-    connection.sendall(request)
-    return connection
-
-
-def post(body, missing=0):
-    body = json.dumps(body).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
-    return head % (len(body) + missing) + body
 
 
 def engine_holds(gateway):

@@ -191,6 +191,28 @@ def test_sampled_tokens_follow_the_no_drafter_distribution(gateway, model):
         assert 0.05 < gateway.metrics().get("draftgate_acceptance_rate", model_name=model) < 0.95
 
 
+@pytest.mark.parametrize(
+    ("fields", "code"),
+    [
+        ({"prompt": ["a"] * 1024, "n": 128}, "too_many_sequences"),
+        ({"prompt": ["a"] * 1024, "n": 128, "use_beam_search": True}, "too_many_sequences"),
+        ({"prompt": "a", "unknown": [0] * 4_000_000}, "too_many_values"),
+    ],
+    ids=["sequences", "beams", "values"],
+)
+def test_a_request_past_a_default_limit_is_refused_by_its_name(gateway, fields, code):
+    response = gateway.http.post("/v1/completions", json={"model": "soft", **fields})
+    assert (response.status_code, response.json()["error"]["code"]) == (400, code)
+
+
+def test_a_large_body_that_asks_for_http2_is_answered(gateway):
+    body = {"model": "tiny", "prompt": "abc", "max_tokens": 5, "temperature": 0, "x": "x" * 2**23}
+    headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AA"}
+    response = gateway.http.post("/v1/completions", json=body, headers=headers)
+    assert response.json()["choices"][0]["text"] == greedy_text("abc", 5)
+    wait_for(lambda: gateway.metrics().get("draftgate_buffered_bytes") == 0)
+
+
 def assert_soft_logprobs(found, letters):
     """From the second position on, where the letter before is known."""
     assert len(found) > 1

@@ -54,6 +54,10 @@ def test_neither_a_removed_socket_folder_nor_sighup_costs_a_request(gateway):
     assert all(map(is_alive, processes))
 
 
+def answered(gateway, status):
+    return sum(gateway.metrics().values("draftgate_requests_total", status=status))
+
+
 @pytest.mark.parametrize(
     ("victim", "blow", "reason"),
     [
@@ -66,6 +70,7 @@ def test_a_fault_ends_streams_with_an_error_and_the_rest_are_answered(
     gateway, victim, blow, reason
 ):
     before, core, [engine] = gateway.model()["restarts"], gateway.engine_core(), gateway.engines()
+    failures = answered(gateway, 502)
     under_way = stream(gateway, 900)
     core.send_signal(signal.SIGSTOP)  # So that both requests are still open when the blow comes.
     with ThreadPoolExecutor() as pool:
@@ -81,6 +86,11 @@ def test_a_fault_ends_streams_with_an_error_and_the_rest_are_answered(
     assert "status 0" not in gateway.model()["last_error"]
     assert not is_alive(core)
     assert not is_alive(engine)
+    assert answered(gateway, 502) == failures + 1
+    # The same stream is in the engine at each fault, as one that caused them would be.
+    if sum(before.values()) == 2:
+        with pytest.raises(openai.BadRequestError, match="request_quarantined"):
+            stream(gateway, 900)
 
 
 def test_no_request_fails_in_a_swap_under_load(gateway):

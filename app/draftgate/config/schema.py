@@ -17,6 +17,8 @@ METHODS = ("mtp", "gemma4_mtp", "eagle3", "dflash", "dspark", "ngram", "suffix",
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(gt=0)]
+_BUFFERED_BYTES = 512 * 2**20
+_SEQUENCES = 4096
 
 
 class Section(BaseModel):
@@ -76,8 +78,14 @@ class Server(Section):
     """Largest request body."""
     max_json_depth: int = Field(128, gt=0, le=500)
     """Deepest nesting in a request body."""
+    max_json_values: Count = 4_000_000
+    """Most values in a request body."""
+    max_buffered_bytes: Count = _BUFFERED_BYTES
+    """Most bytes of bodies and answers that the gateway holds at once."""
     max_n: Count = 128
     """Largest `n` in a request."""
+    max_sequences: Count = _SEQUENCES
+    """Most sequences in a request: its prompts times `n`."""
     h11_max_incomplete_event_size: Count = 4 * 2**20
     """Most bytes of headers in a request."""
     h11_max_header_count: Count = 256
@@ -96,6 +104,19 @@ class Server(Section):
     """Seconds between the log lines of a busy model."""
     metrics_window: Seconds = 60
     """Seconds that the gauges look back."""
+
+    # Left at its default, a limit on a total gives way to a raised limit on one of its parts.
+    @property
+    def buffer_limit(self) -> int:
+        if self.max_buffered_bytes == _BUFFERED_BYTES:
+            return max(_BUFFERED_BYTES, 2 * self.max_body_bytes)
+        return self.max_buffered_bytes
+
+    @property
+    def sequence_limit(self) -> int:
+        if self.max_sequences == _SEQUENCES:
+            return max(_SEQUENCES, self.max_n)
+        return self.max_sequences
 
     @model_validator(mode="after")
     def _tls_is_whole(self) -> Self:
@@ -187,6 +208,8 @@ class Model(Section):
     """Seconds that an engine may take to load."""
     max_queued_requests: Count = 2048
     """Requests in flight or held, past which the next gets a 503."""
+    quarantine_seconds: float = Field(600, ge=0, allow_inf_nan=False)
+    """Seconds for which a request that keeps killing the engine is refused."""
     max_restarts: int = Field(3, ge=0)
     """Restarts in a row before the drafter is dropped, and again before the model is given up."""
 

@@ -7,6 +7,7 @@ from pydantic import ValidationError
 
 from draftgate.gateway import views
 from draftgate.gateway.body import read_json
+from draftgate.gateway.buffers import Holding
 from draftgate.gateway.capture import Recorders
 from draftgate.gateway.errors import ApiError, describe
 from draftgate.gateway.figures import model_view
@@ -66,7 +67,8 @@ def admin_routes(fleet: Fleet, recorders: Recorders | None = None) -> APIRouter:
 
 
 async def _read_change(request: Request, fleet: Fleet) -> views.DrafterChange:
-    body, _ = await read_json(request.scope, request.receive, fleet.config.server)
+    with Holding(request.app.state.buffers, "body") as holding:
+        body, _ = await read_json(request.scope, request.receive, fleet.config.server, holding)
     usage = 'Send {"drafter": NAME}, {"num_speculative_tokens": N or "auto"}, or both.'
     try:
         change = views.DrafterChange.model_validate_json(body)

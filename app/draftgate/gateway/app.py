@@ -12,6 +12,7 @@ from draftgate.config.keys import Keys
 from draftgate.gateway import public, relay
 from draftgate.gateway.access import Access
 from draftgate.gateway.admin import admin_routes
+from draftgate.gateway.buffers import Buffers
 from draftgate.gateway.capture import Recorders
 from draftgate.gateway.errors import ApiError, describe
 from draftgate.gateway.guard import Guard
@@ -28,14 +29,16 @@ def create_app(fleet: Fleet, keys: Keys, recorders: Recorders | None = None) -> 
         redoc_url=None,
     )
     requests = relay.RequestCounts()
+    buffers = app.state.buffers = Buffers(settings.buffer_limit)
+    keyed = bool(keys.api or keys.admin)
     for path in relay.ROUTES:
         endpoint = relay.Relay(
-            path, fleet, requests, keyed=bool(keys.api or keys.admin), recorders=recorders
+            path, fleet, requests, keyed=keyed, recorders=recorders, buffers=buffers
         )
         app.router.routes.append(Route(path, endpoint, methods=["POST"]))
     app.include_router(public.probe_routes(fleet))
     app.include_router(public.model_routes(fleet))
-    app.include_router(public.monitoring_routes(fleet, requests, recorders))
+    app.include_router(public.monitoring_routes(fleet, requests, recorders, buffers))
     app.include_router(admin_routes(fleet, recorders))
     for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _answer_error)

@@ -7,9 +7,10 @@ from typing import Any
 
 from fastapi import APIRouter
 from fastapi.responses import HTMLResponse, Response
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, generate_latest
 
 from draftgate import __version__, installed
+from draftgate.gateway.buffers import Buffers
 from draftgate.gateway.capture import Recorders
 from draftgate.gateway.errors import unavailable
 from draftgate.gateway.merge import merge
@@ -81,12 +82,20 @@ def model_routes(fleet: Fleet) -> APIRouter:
 
 
 def monitoring_routes(
-    fleet: Fleet, requests: RequestCounts, recorders: Recorders | None = None
+    fleet: Fleet,
+    requests: RequestCounts,
+    recorders: Recorders | None = None,
+    buffers: Buffers | None = None,
 ) -> APIRouter:
     router = APIRouter()
     registry = CollectorRegistry()
     registry.register(Series(fleet, requests, recorders))
     ProcessCollector(registry=registry)
+    if buffers:
+        meaning = "Bytes of bodies and answers that count against max_buffered_bytes."
+        Gauge("draftgate_buffered_bytes", meaning, registry=registry).set_function(
+            lambda: buffers.held
+        )
     page = resources.files(__package__).joinpath("status.html").read_bytes()
 
     @router.get("/metrics", response_class=Response)

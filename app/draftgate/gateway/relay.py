@@ -2,22 +2,22 @@
 
 import asyncio
 import collections
-import re
-import time
-from urllib.parse import quote
+import traceback
 
-import aiohttp
 from starlette.requests import ClientDisconnect
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from draftgate.gateway import routing
 from draftgate.gateway.body import read_json
+from draftgate.gateway.buffers import Buffers, Holding
 from draftgate.gateway.capture import Recorders
 from draftgate.gateway.errors import ApiError, unavailable
+from draftgate.gateway.exchange import CLIENT_LEFT as CLIENT_LEFT
+from draftgate.gateway.exchange import PER_HOP, shut_down
+from draftgate.gateway.exchange import Exchange as Exchange
 from draftgate.gateway.protocol import hang_up
 from draftgate.supervisor.fleet import Fleet
-from draftgate.supervisor.gate import Gate, Interrupted, Reason, Ticket, Unavailable
-from draftgate.supervisor.process import EngineProcess
+from draftgate.supervisor.gate import Unavailable
 
 ROUTES = (
     "/v1/chat/completions",
@@ -28,15 +28,11 @@ ROUTES = (
     "/tokenize",
     "/detokenize",
 )
-CLIENT_LEFT = 499
-_PER_HOP = {b"connection", b"keep-alive", b"transfer-encoding", b"te", b"trailer", b"upgrade"}
-_NOT_SENT_ON = _PER_HOP | {
+_NOT_SENT_ON = PER_HOP | {
     *(b"host", b"content-length", b"content-type", b"expect", b"accept-encoding", b"origin"),
-    *(b"proxy-authorization", b"x-request-id"),
+    *(b"proxy-authorization", b"x-request-id", b"http2-settings"),
 }
 _KEY_HEADERS = {b"authorization", b"x-api-key", b"api-key"}
-_NOT_SENT_BACK = _PER_HOP | {b"date", b"server", b"x-request-id"}
-_ERROR_EVENT = re.compile(rb'event: error\n|data: ?\{ ?"error"')
 
 RequestCounts = collections.Counter[tuple[str, str, int]]
 
@@ -50,43 +46,56 @@ class Relay:
         *,
         keyed: bool,
         recorders: Recorders | None = None,
+        buffers: Buffers | None = None,
     ) -> None:
         self._route, self._fleet, self._counts = route, fleet, counts
         self._recorders = recorders or {}
+        self._buffers = buffers or Buffers(fleet.config.server.buffer_limit)
         # With no keys of ours, a `--middleware` in the engine may be checking its own.
         self._withheld = _NOT_SENT_ON | _KEY_HEADERS if keyed else _NOT_SENT_ON
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         limits, state = self._fleet.config.server, scope["state"]
-        exchange = Exchange(self._route, receive, send, limits.client_timeout)
+        exchange = Exchange(self._route, receive, send, limits.client_timeout, self._buffers)
         try:
-            body, peek = await read_json(scope, receive, limits)
-            supervisor = routing.find_model(self._fleet, peek.model)
-            state["model"] = supervisor.name
-            routing.check_limits(peek, limits.max_n, supervisor.model.per_request_length)
-            if not peek.model:
-                body = routing.with_model(body, supervisor.name)
-            headers = self._headers(scope)
-            # vLLM prefers the header, which must not displace an id that the body gave.
-            if peek.request_id is None or state["request_id_given"]:
-                headers.append(("x-request-id", state["request_id"]))
-            await exchange.run(supervisor.gate, body, headers)
-            if exchange.status == 200 and (recorder := self._recorders.get(supervisor.name)):
-                recorder.offer(self._route, peek.model, body)
+            with Holding(self._buffers, "body") as holding:
+                await self._relay(scope, receive, exchange, holding)
         except ApiError as error:
+            _free_frames(error)
             await exchange.fail(scope, error)
         except Unavailable as refusal:
+            _free_frames(refusal)
             await exchange.fail(scope, unavailable(refusal.code, refusal.message, refusal.wait))
-        except ClientDisconnect:
+        except ClientDisconnect as gone:
+            _free_frames(gone)
             exchange.status = CLIENT_LEFT
         except asyncio.CancelledError:
             # uvicorn's way to end an upload that outlasts the server.
-            await exchange.fail(scope, _shut_down())
+            await exchange.fail(scope, shut_down())
         finally:
             state["status"] = exchange.status
             self._counts[state.get("model", ""), self._route, exchange.status] += 1
         if exchange.status == CLIENT_LEFT:
             await hang_up(scope)
+
+    async def _relay(
+        self, scope: Scope, receive: Receive, exchange: Exchange, holding: Holding
+    ) -> None:
+        limits, state = self._fleet.config.server, scope["state"]
+        body, peek = await read_json(scope, receive, limits, holding)
+        supervisor = routing.find_model(self._fleet, peek.model)
+        state["model"] = supervisor.name
+        routing.check_limits(peek, limits.max_n, supervisor.model.per_request_length)
+        routing.check_sequences(peek, limits.sequence_limit)
+        if not peek.model:
+            body = routing.with_model(body, supervisor.name)
+        headers = self._headers(scope)
+        # vLLM prefers the header, which must not displace an id that the body gave.
+        if peek.request_id is None or state["request_id_given"]:
+            headers.append(("x-request-id", state["request_id"]))
+        await exchange.run(supervisor.gate, body, headers)
+        if exchange.status == 200 and (recorder := self._recorders.get(supervisor.name)):
+            recorder.offer(self._route, peek.model, body)
 
     def _headers(self, scope: Scope) -> list[tuple[str, str]]:
         sent_on = [
@@ -97,139 +106,8 @@ class Relay:
         return [*sent_on, ("content-type", "application/json")]
 
 
-def _shut_down() -> ApiError:
-    message = "The server shut down before this request was done. Send it again."
-    return unavailable("shutting_down", message, 5)
-
-
-class Exchange:
-    """One request and its answer."""
-
-    def __init__(self, route: str, receive: Receive, send: Send, client_timeout: float) -> None:
-        self.status = 500
-        self._route, self._receive, self._send = route, receive, send
-        self._client_timeout = client_timeout
-        self._answering = False
-        self._blocked_since: float | None = None
-
-    async def run(self, gate: Gate, body: bytes, headers: list[tuple[str, str]]) -> None:
-        with gate.ticket() as ticket:
-            watching = asyncio.create_task(self._watch_client(ticket))
-            try:
-                last = await self._attempt(gate, ticket, body, headers, again=False)
-                if last is None and not self._answering:
-                    last = await self._attempt(gate, ticket, body, headers, again=True)
-            finally:
-                watching.cancel()
-        if last is None:
-            raise self._engine_failed()
-        # Outside the attempt: the engine's part is over, whatever becomes of it now.
-        await self._finish(last)
-
-    async def fail(self, scope: Scope, error: ApiError) -> None:
-        self.status = error.status
-        if self._answering:
-            await self._finish(error.events(self._route))
-        else:
-            await error.response()(scope, self._receive, self._send)
-
-    async def _attempt(
-        self,
-        gate: Gate,
-        ticket: Ticket,
-        body: bytes,
-        headers: list[tuple[str, str]],
-        *,
-        again: bool,
-    ) -> bytes | None:
-        """The last bytes of the answer, or None if the engine failed."""
-        try:
-            async with ticket.attempt():
-                engine = await gate.admit(ticket, again=again)
-                try:
-                    return await self._forward(engine, body, headers)
-                except (aiohttp.ClientError, ConnectionError):
-                    if not self._answering:
-                        await engine.is_lost()  # So that the second try waits for a new one.
-        except Interrupted as interrupted:
-            if interrupted.reason is Reason.CLIENT_GONE:
-                raise ClientDisconnect from None
-            if interrupted.reason is Reason.SHUTDOWN:
-                raise _shut_down() from None
-        return None
-
-    async def _forward(
-        self, engine: EngineProcess, body: bytes, headers: list[tuple[str, str]]
-    ) -> bytes | None:
-        async with engine.session.post(
-            self._route, data=body, headers=headers, allow_redirects=False
-        ) as response:
-            if response.headers.get("Content-Type", "").startswith("text/event-stream"):
-                return await self._stream(engine, response)
-            answer = await response.read()
-            if response.status >= 500 and await engine.is_lost():
-                return None
-            await self._begin(engine, response)
-            return answer
-
-    async def _stream(
-        self, engine: EngineProcess, response: aiohttp.ClientResponse
-    ) -> bytes | None:
-        """Only whole events go out, so that an error event can always follow."""
-        read, send, pending = response.content.readany, self._send, b""
-        while data := await read():
-            if pending:
-                data, pending = pending + data, b""
-            if not data.endswith(b"\n\n"):
-                whole, end, pending = data.rpartition(b"\n\n")
-                if not (data := whole + end):
-                    continue
-            if not self._answering:
-                # Headers wait for the first event: until then the request can be tried again.
-                if _ERROR_EVENT.match(data) and await engine.is_lost():
-                    return None
-                await self._begin(engine, response)
-            self._blocked_since = time.monotonic()
-            await send({"type": "http.response.body", "body": data, "more_body": True})
-            self._blocked_since = None
-        if not self._answering:
-            await self._begin(engine, response)
-        return pending
-
-    async def _begin(self, engine: EngineProcess, response: aiohttp.ClientResponse) -> None:
-        lowered = ((name.lower(), value) for name, value in response.raw_headers)
-        headers = [header for header in lowered if header[0] not in _NOT_SENT_BACK]
-        headers.append((b"x-draftgate-drafter", quote(engine.drafter).encode()))
-        self.status, self._answering = response.status, True
-        await self._send({"type": "http.response.start", "status": self.status, "headers": headers})
-
-    async def _finish(self, last: bytes) -> None:
-        message: Message = {"type": "http.response.body", "body": last}
-        try:
-            async with asyncio.timeout(self._client_timeout):
-                await self._send(message)
-        except TimeoutError:
-            self.status = CLIENT_LEFT
-
-    async def _watch_client(self, ticket: Ticket) -> None:
-        """End the request when its client leaves or stops reading."""
-        waited = 0.0
-        while waited < self._client_timeout:
-            try:
-                async with asyncio.timeout(self._client_timeout - waited):
-                    if (await self._receive())["type"] == "http.disconnect":
-                        break
-            except TimeoutError:
-                waited = time.monotonic() - (self._blocked_since or time.monotonic())
-        ticket.interrupt(Reason.CLIENT_GONE)
-
-    def _engine_failed(self) -> ApiError:
-        if self._answering:
-            message = "The engine failed during this answer, which is incomplete. Send it again."
-            return ApiError(502, "engine_failed", message)
-        message = (
-            "The engine failed twice while it held this request, which may be the cause. "
-            "It was not tried again."
-        )
-        # The OpenAI clients would otherwise send it twice more.
-        return ApiError(502, "engine_failed_twice", message, headers={"X-Should-Retry": "false"})
+def _free_frames(error: BaseException | None) -> None:
+    """Its frames hold a body that is no longer counted, often in a cycle that outlives it."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

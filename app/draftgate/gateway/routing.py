@@ -4,12 +4,10 @@ import json
 from typing import Any
 
 from draftgate.config.fields import MAX_LENGTH
-from draftgate.gateway.body import Peek
 from draftgate.gateway.errors import ApiError
+from draftgate.gateway.peek import LENGTH, Peek
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.model import Supervisor
-
-_LENGTH = "num_speculative_tokens"
 
 
 def find_model(fleet: Fleet, name: Any) -> Supervisor:
@@ -35,15 +33,25 @@ def check_limits(peek: Peek, max_n: int, per_request_length: bool) -> None:
     if _number(peek.n) > max_n:
         message = f"`n` is above this server's max_n ({max_n}). Ask for fewer."
         raise ApiError(400, "n_too_large", message, param="n")
-    if not isinstance(peek.vllm_xargs, dict) or _LENGTH not in peek.vllm_xargs:
+    if not isinstance(peek.vllm_xargs, dict) or LENGTH not in peek.vllm_xargs:
         return
-    length, param = peek.vllm_xargs[_LENGTH], f"vllm_xargs.{_LENGTH}"
+    length, param = peek.vllm_xargs[LENGTH], f"vllm_xargs.{LENGTH}"
     if not per_request_length:
         message = f"This model does not take `{param}`. Set `per_request_length: true` for it."
         raise ApiError(400, "per_request_length_off", message, param=param)
     if type(length) is not int or not 0 <= length <= MAX_LENGTH:
         message = f"`{param}` must be a whole number from 0 to {MAX_LENGTH}."
         raise ApiError(400, "invalid_length", message, param=param)
+
+
+def check_sequences(peek: Peek, limit: int) -> None:
+    """In a beam search, `n` is the number of beams."""
+    if peek.prompts * max(1, _number(peek.n)) > limit:
+        message = (
+            f"The number of prompts ({peek.prompts}) times `n` is above this server's "
+            f"max_sequences ({limit}). Split the request, or raise it."
+        )
+        raise ApiError(400, "too_many_sequences", message, param="n")
 
 
 def _number(value: Any) -> float:

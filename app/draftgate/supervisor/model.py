@@ -43,7 +43,9 @@ class Swap:
 class Supervisor:
     def __init__(self, name: str, model: Model, starter: Starter, window: float) -> None:
         self.name, self.model = name, model
-        self.gate = Gate(name, model.max_queued_requests, model.hold_timeout)
+        self.gate = Gate(
+            name, model.max_queued_requests, model.hold_timeout, model.quarantine_seconds
+        )
         self.gate.refuse("model_loading", "is still loading. Try again shortly", 5)
         self.ledger = Ledger(window)
         self.plans: dict[str, Plan] = {}
@@ -197,7 +199,8 @@ class Supervisor:
         self.gate.hold()
         if time.monotonic() - self._ready_since >= self._starter.policy.steady_after:
             self._failures = 0
-        self._failures += 1
+        # The failures of one request count once, so that it cannot cost the model its drafter.
+        self._failures += not self.gate.failed_as_before()
         await self._stop(engine)
         await self._bring_back(engine.fault.result().reason)
 

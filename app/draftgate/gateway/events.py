@@ -1,0 +1,46 @@
+"""Server-sent events as they pass: where they end, and which are errors."""
+
+import json
+import re
+
+_END = b"\n\n"
+# The Responses and Anthropic routes name their events. A line break within JSON is escaped, so no
+# generated text can begin a line.
+_ERROR = re.compile(
+    rb'^(?:event: (?:error|response\.failed)\ndata:(.*)|data: ?(\{ ?"error".*))', re.MULTILINE
+)
+
+
+class WholeEvents:
+    """Cuts a stream after its last whole event, so that an error event can always follow."""
+
+    def __init__(self) -> None:
+        self.pending = bytearray()
+
+    def feed(self, data: bytes) -> bytes:
+        if not self.pending and data.endswith(_END):
+            return data
+        searched = max(0, len(self.pending) - 1)
+        self.pending += data
+        if (end := self.pending.rfind(_END, searched)) < 0:
+            return b""
+        whole, self.pending = self.pending, self.pending[end + len(_END) :]
+        del whole[end + len(_END) :]
+        return bytes(whole)
+
+
+def error_status(events: bytes) -> int | None:
+    """The status that the first error among these events stands for."""
+    if not (b"error" in events or b"failed" in events) or not (found := _ERROR.search(events)):
+        return None
+    try:
+        code = json.loads(found[1] or found[2] or b"")["error"]["code"]
+    except (ValueError, LookupError, TypeError):
+        return 500
+    return code if isinstance(code, int) and 400 <= code < 600 else 500
+
+
+def before_error(events: bytes) -> bytes:
+    found = _ERROR.search(events)
+    whole, end, _ = events[: found.start() if found else None].rpartition(_END)
+    return whole + end
