@@ -1,8 +1,9 @@
 BIN := .venv/bin
 LATEST := .cache/vllm-latest
+ATHERIS := .cache/atheris
 export PYTHON ?= python3
 
-.PHONY: setup run test test-slow test-latest test-package test-deploy lint bench bench-auto bench-train soak
+.PHONY: setup run test test-slow test-latest test-package test-deploy lint bench bench-auto bench-train soak fuzz
 
 setup: .venv/installed
 
@@ -50,3 +51,11 @@ bench-train: setup
 
 soak: setup
 	$(BIN)/python -m benchmarks.soak
+
+# Beside .venv, so that the lock and CI do without it.
+$(ATHERIS): .venv/installed
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ "atheris>=3,<4"
+	@touch $@
+
+fuzz: $(ATHERIS)
+	PYTHONPATH=$(ATHERIS) nice $(BIN)/python -m fuzz $(ARGS)

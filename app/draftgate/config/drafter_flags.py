@@ -55,10 +55,14 @@ def apply_drafter_flags(model: dict[str, Any], flags: dict[str, Any]) -> None:
 def _speculative_config(value: Any) -> dict[str, Any]:
     try:
         value = json.loads(value) if isinstance(value, str) else value
-    except ValueError as error:
+    except json.JSONDecodeError as error:
         raise ConfigError(
             f"--speculative-config is not JSON: {error}. Put it in single quotes, with double "
             "quotes inside"
+        ) from None
+    except (ValueError, RecursionError):
+        raise ConfigError(
+            "--speculative-config holds a number too long or a list too deep to read. Shorten it"
         ) from None
     if not isinstance(value, dict):
         raise ConfigError('--speculative-config takes a JSON object, as in {"method": "ngram"}')

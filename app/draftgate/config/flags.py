@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from draftgate.config.fields import nest, overlay, snake
+from draftgate.config.vllm_options import MAX_DEPTH, value_fault
 from draftgate.errors import ConfigError
 
 SHORT_FLAGS = {
@@ -39,7 +40,7 @@ _SWITCH = re.compile(
     r"(enable|disable|enforce|trust|skip|no|use|allow|return|exclude|aggregate|calculate)_.*"
     r"|.*_only|async_scheduling|numa_bind|log_error_stack|monokernel|per_request_length"
 )
-_SIZE = re.compile(r"([0-9]+(?:\.[0-9]+)?)([kmgt])|([0-9]+)([KMGT])")
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?)([kmgt])|([0-9]{1,20})([KMGT])")
 _MANY_VALUES = ("served_model_name", "api_key", "lora_modules")
 # Their values are names or secrets, however much they look like numbers.
 _TEXT = (
@@ -80,7 +81,7 @@ def parse_flags(words: list[str], *, model_known: bool = False) -> dict[str, Any
     options: dict[str, Any] = {}
     for flag in flags:
         options = _add(options, flag)
-    return {**options, "model": positional[0]} if positional else options
+    return {**options, "model": _checked("model", positional[0])} if positional else options
 
 
 def _flag(word: str) -> _Flag:
@@ -108,16 +109,28 @@ def _add(options: dict[str, Any], flag: _Flag) -> dict[str, Any]:
     if len(flag.path) > 1:
         if len(flag.values) != 1:
             raise ConfigError(f"--{'.'.join(flag.path)} takes one value")
-        if flag.path[-1].endswith("+"):
-            path = [*flag.path[:-1], flag.path[-1][:-1]]
-            return overlay(options, nest(path, _at(options, path) + flag.values[0].split(",")))
-        return overlay(options, nest(flag.path, _nested_value(flag.values[0])))
+        path = flag.path[: MAX_DEPTH + 2]  # Enough to be refused, and not to overflow the stack.
+        if path[-1].endswith("+"):
+            path[-1] = path[-1][:-1]
+            value = _at(options, path) + flag.values[0].split(",")
+        else:
+            value = _nested_value(flag.values[0])
+        return overlay(options, {name: _checked(name, nest(path[1:], value))})
     if not flag.values:
-        return {**options, name.removeprefix("no_"): not name.startswith("no_")}
-    values = [value if name in _TEXT else _typed(value) for value in flag.values]
+        if name == "middleware":
+            raise ConfigError("--middleware needs a value")
+        return {**options, name.removeprefix("no_"): _checked(name, not name.startswith("no_"))}
+    values = [_checked(name, text if name in _TEXT else _typed(text)) for text in flag.values]
     if name == "middleware":
-        return {**options, name: [*options.get(name, []), *values]}
+        return {**options, name: [*_at(options, [name]), *values]}
     return {**options, name: values if len(values) > 1 else values[0]}
+
+
+def _checked(name: str, value: Any) -> Any:
+    # A key is only ever hashed.
+    if name != "api_key" and (fault := value_fault(name, value)):
+        raise ConfigError(fault)
+    return value
 
 
 def _at(options: Any, path: list[str]) -> list[Any]:
@@ -129,7 +142,7 @@ def _at(options: Any, path: list[str]) -> list[Any]:
 def _json_or_text(text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return text
 
 

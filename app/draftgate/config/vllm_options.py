@@ -1,6 +1,12 @@
 """The `vllm serve` options that cannot go to an engine, each with its reason."""
 
+import json
+import math
+import re
 from typing import Any
+
+# Far above any real option, and below what pydantic and PyYAML can write.
+MAX_DEPTH = 64
 
 _SERVER = "the gateway owns it. Set it under `server:`"
 _DRAFTER = "declare the drafter under `drafter:` or `drafters:` instead"
@@ -41,5 +47,34 @@ def refusal(option: str, value: Any) -> str | None:
 
 def check_engine_options(options: dict[str, Any]) -> None:
     for option, value in options.items():
-        if reason := refusal(option, value):
+        if reason := refusal(option, value) or value_fault(option, value):
             raise ValueError(reason)
+
+
+def value_fault(option: str, value: Any) -> str | None:
+    """Why a value would not reach the engine as written, if so. It may be secret: never quoted."""
+    fault = _fault(option, 0) or _fault(value, 0)
+    return fault and f"--{option.replace('_', '-')} {fault}"
+
+
+def _fault(value: Any, depth: int, in_text: bool = False) -> str | None:
+    too_deep = f"is nested more than {MAX_DEPTH} levels deep. Check its brackets and dots"
+    if depth > MAX_DEPTH:
+        return too_deep
+    if isinstance(value, dict | list):
+        parts = [*value, *value.values()] if isinstance(value, dict) else value
+        return next(filter(None, (_fault(part, depth + 1, in_text) for part in parts)), None)
+    if isinstance(value, float) and not (math.isfinite(value) or in_text):
+        return "holds NaN or an infinity. Give a finite number, such as 1e30"
+    if not isinstance(value, str):
+        return None
+    if re.search(r"[\ud800-\udfff]", value):
+        return "holds characters that are not UTF-8. Type it again, in a UTF-8 terminal or file"
+    try:
+        # Some options are read as JSON only later.
+        is_json = value.lstrip().startswith(("[", "{"))
+        return _fault(json.loads(value), depth, in_text=True) if is_json else None
+    except RecursionError:
+        return too_deep
+    except ValueError:
+        return None

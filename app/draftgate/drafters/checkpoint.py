@@ -123,6 +123,7 @@ class Checkpoint:
             kind = "a Git LFS pointer" if prefix == b"version " else "cut short or damaged"
             raise Unreadable(f"{file} of {self.source} is {kind}. Download it again.")
         header = self._parsed[file] = self._parse(file, data)
+        header.pop("__metadata__", None)  # The format's one entry that is no tensor.
         return header
 
     def _parse(self, name: str, data: bytes) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from draftgate.workloads.capture_format import (
     VERSION,
     VERSION_KEY,
 )
-from draftgate.workloads.prompt_records import Prompt
+from draftgate.workloads.prompt_records import Prompt, is_too_deep
 
 _CUT_OFF = "cut off or damaged"
 _COMPLETION_TOKENS = 16  # The API's default.
@@ -128,7 +128,7 @@ def _record(place: str, line: bytes) -> _Record:
         raise ValueError("not written by capture")
     if version > VERSION:
         raise ValueError("in a newer format, for which draftgate needs an upgrade")
-    if data.get("url") not in ROUTES or not isinstance(data.get("body"), dict):
+    if data.get("url") not in ROUTES or not isinstance(data.get("body"), dict) or is_too_deep(data):
         raise ValueError(_CUT_OFF)
     served_model = str(data.get("served_model"))
     return _Record(place, served_model, data.get("adapter"), data["url"], data["body"])

@@ -27,7 +27,7 @@ _BINARY = {b"PK\x03\x04": "a spreadsheet or a zip archive", b"PAR1": "a Parquet 
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*(\{|"|\[\s*\{|\]\s*$))')
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1e]+|(?://|#)[^\n]*)*")
 _HEADER_SEARCH_LINES = 20
-_END = "\uffff"
+_END = "\0"  # The one character that a text cannot hold.
 
 
 def read_records(path: Path) -> Records:

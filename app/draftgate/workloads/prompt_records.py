@@ -46,6 +46,9 @@ _PASSED_ON = frozenset(
 )
 _WRAPPERS = ("body", "request", "row", "extra_body", "sampling_params")
 _EMPTY = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "none", "null", "\\n"})
+# Above the most that `max_json_depth` can allow, and below what Python can write back.
+MAX_DEPTH = 512
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep. Mend or remove it"
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +82,8 @@ def to_prompt(place: str, record: Any) -> Prompt | None:
         return Prompt(place, record) if record and record.strip() else None
     if not isinstance(record, list | dict):
         raise ValueError(f"expected text or an object, found {record!r}")
+    if is_too_deep(record):
+        raise ValueError(_TOO_DEEP)
     fields = _fields({"messages": record} if isinstance(record, list) else record)
     if isinstance(fields.get("text"), dict) and "input" in fields:
         del fields["text"]  # The Responses API's output format.
@@ -95,6 +100,17 @@ def to_prompt(place: str, record: Any) -> Prompt | None:
     if isinstance(system := fields.get("system"), str) and system.strip() and not raw:
         content = [{"role": "system", "content": system}, *as_messages(content)]
     return Prompt(place, content, _settings(fields), raw)
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (nested := [item for item in level if isinstance(item, (dict, list))]):
+            return False
+        level = [
+            item for each in nested for item in (each.values() if isinstance(each, dict) else each)
+        ]
+    return True
 
 
 def as_messages(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -167,10 +183,17 @@ def _settings(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _unquoted(value: Any) -> Any:
     """A table's cell holds a list or an object as JSON."""
-    if isinstance(value, str) and value.startswith(("[", "{")):
-        with suppress(ValueError):
-            return json.loads(value)
-    return value
+    if not (isinstance(value, str) and value.startswith(("[", "{"))):
+        return value
+    try:
+        parsed = json.loads(value)
+    except ValueError:
+        return value
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    if is_too_deep(parsed):
+        raise ValueError(_TOO_DEEP)
+    return parsed
 
 
 def _number(name: str, value: Any) -> float:
