@@ -39,6 +39,7 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.gateway
+	$(BIN)/python -m benchmarks.sizes
 	$(BIN)/python -m benchmarks.serving
 
 bench-auto: setup
@@ -50,7 +51,7 @@ bench-train: setup
 	$(BIN)/python -m benchmarks.train $(ARGS)
 
 soak: setup
-	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 # Beside .venv, so that the lock and CI do without it.
 $(ATHERIS): .venv/installed

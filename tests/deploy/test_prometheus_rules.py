@@ -52,6 +52,13 @@ def restarts(**reasons):
     return [gauge("engine_restarts_total", v, reason=reason) for reason, v in reasons.items()]
 
 
+def requests(failed, status=502):
+    return [
+        counter("requests", [100 - count for count in failed], status=200),
+        counter("requests", failed, status=status),
+    ]
+
+
 def scrape(values):
     return [{"series": 'up{job="draftgate",instance="a"}', "values": values}]
 
@@ -108,6 +115,12 @@ FIRING = {
         POD,
         "The engine of qwen on a crashed or stalled 2 times in 30 minutes.",
     ),
+    "RequestsFailing: a fifth": (
+        requests([20] * 20),
+        20,
+        MODEL,
+        "20% of the requests to qwen fail.",
+    ),
     "DrafterFallback: dropped": (
         [gauge("drafter_fallback", "0x4 1x5")],
         7,
@@ -133,6 +146,8 @@ QUIET = {
     "a long first load": ([gauge("engine_up", "0x45")], 45),
     "a swap": ([gauge("engine_up", "1x60 0x10")], 67),
     "swaps and one crash": (restarts(crash="0x35 1x10", swap="0+1x45"), 41),
+    "the streams of one crash": (requests([0] * 10 + [90] + [0] * 10), 14),
+    "bad requests": (requests([50] * 20, status=400), 20),
     "a fallback that was cured": ([gauge("drafter_fallback", "1x5 0x5")], 8),
 }
 

@@ -8,6 +8,9 @@ from draftgate.config.load import load
 from draftgate.drafters.checkpoint import Checkpoint
 from draftgate.drafters.files import LocalFiles
 from draftgate.errors import ConfigError
+from draftgate.gateway.body import inspect
+from draftgate.gateway.errors import ApiError
+from draftgate.gateway.events import error_status
 from draftgate.workloads.prompts import load_prompts, load_sample
 from fuzz import TARGETS
 from tests.unit.checkpoints import TARGET, write
@@ -104,6 +107,16 @@ def test_a_captured_request_too_deep_to_be_sent_is_skipped(tmp_path):
 def test_no_character_in_a_cell_is_taken_for_the_end_of_the_table(tmp_path):
     (file := tmp_path / "p.csv").write_bytes("prompt\n\uffff\na\uffff\nb\n".encode())
     assert [prompt.content for prompt in load_prompts(file)] == ["\uffff", "a\uffff", "b"]
+
+
+@pytest.mark.parametrize("body", ["{}".encode("utf-16")[:-1], b'{"model":"\xe9"}'])
+def test_a_body_in_another_encoding_is_told_so(body):
+    with pytest.raises(ApiError, match="Encode it as UTF-8"):
+        inspect(body, 5)
+
+
+def test_an_error_event_too_deep_to_read_is_still_an_error():
+    assert error_status(b'data: {"error":%b\n\n' % (b"[" * 5000)) == 500
 
 
 def test_a_header_s_metadata_is_no_tensor(tmp_path):

@@ -75,6 +75,9 @@ def inspect(raw: bytes, max_depth: int, max_values: float = float("inf")) -> tup
             return raw, peek_at(raw)
     except msgspec.ValidationError:
         raise ApiError(400, "invalid_json", "The body must be a JSON object: {...}.") from None
+    except UnicodeError:
+        message = "The body holds bytes that are not UTF-8. Encode it as UTF-8."
+        raise ApiError(400, "invalid_json", message) from None
     except ValueError as error:
         message = f"The body is not valid UTF-8 JSON: {error}. Check its quoting."
         raise ApiError(400, "invalid_json", message) from None

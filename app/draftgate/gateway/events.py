@@ -35,7 +35,7 @@ def error_status(events: bytes) -> int | None:
         return None
     try:
         code = json.loads(found[1] or found[2] or b"")["error"]["code"]
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, RecursionError):
         return 500
     return code if isinstance(code, int) and 400 <= code < 600 else 500
 

@@ -108,6 +108,22 @@ groups:
             Read the last error on the status page and the engine's log. If memory ran out, lower
             gpu_memory_utilization or max_num_seqs. To rule the drafter out, select none.
 
+      # Longer than the rate looks back, so that one restart's burst does not raise it.
+      - alert: DraftgateRequestsFailing
+        expr: |
+          sum by (namespace, job, model_name) (rate(draftgate_requests_total{job="draftgate", status=~"5.."}[5m]))
+          /
+          sum by (namespace, job, model_name) (rate(draftgate_requests_total{job="draftgate"}[5m]))
+          > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests to {{ or $labels.model_name $labels.job }} fail."
+          description: >-
+            Read their status in the dashboard or the access log. For 500 and 502, read the last error
+            on the status page and the engine's log. For 503, add replicas or raise the limit that the
+            answers name.
+
       - alert: DraftgateDrafterFallback
         expr: draftgate_drafter_fallback{job="draftgate"} == 1
         for: 1m
