@@ -89,7 +89,7 @@ def test_a_fault_ends_streams_with_an_error_and_the_rest_are_answered(
     assert answered(gateway, 502) == failures + 1
     # The same stream is in the engine at each fault, as one that caused them would be.
     if sum(before.values()) == 2:
-        with pytest.raises(openai.BadRequestError, match="request_quarantined"):
+        with pytest.raises(openai.BadRequestError, match="quarantine_seconds"):
             stream(gateway, 900)
 
 
