@@ -13,6 +13,8 @@ from benchmarks.soak.server import DRAFTER, Server, serve
 from benchmarks.soak.watch import LIVE, Seen, watch
 
 SLOWEST_LIVE_SECONDS = 1
+SLOWEST_ANSWER_SECONDS = 15
+"""For the bystander, where no engine dies."""
 MOST_KILLS = 3
 """For one server: past the default max_restarts it would rightly drop its drafter."""
 COLUMNS = (
@@ -27,6 +29,7 @@ def check(server: Server, scenario: Scenario, seen: Seen, log: str) -> None:
     only(seen.live.outcomes, LIVE, *["503"] * scenario.refuses)
     assert seen.megabytes <= scenario.megabytes, f"over the cap of {scenario.megabytes} MB"
     assert scenario.refuses or seen.live.slowest <= SLOWEST_LIVE_SECONDS, "/live was slow"
+    assert scenario.kills or seen.bystander.slowest <= SLOWEST_ANSWER_SECONDS, "others waited"
     assert server.gateway.model()["drafter"] == DRAFTER, "the drafter was dropped"
     assert "Traceback" not in log, "the gateway logged a traceback"
 

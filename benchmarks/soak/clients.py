@@ -84,7 +84,8 @@ def too_many_values(server: Server, *, place: bytes) -> str:
 
 def most_values(server: Server, *, place: bytes) -> str:
     """vLLM gets this one, and may refuse it."""
-    outcome = _ask_with(server, question(0), place % _empty_lists(LIMITS.max_json_values - 100))
+    lists = _empty_lists(LIMITS.max_json_values // 2 - 100)  # Each counts as two.
+    outcome = _ask_with(server, question(0), place % lists)
     assert outcome in (RIGHT, "400 400"), outcome
     return outcome.replace("400 400", "400 from vLLM")
 

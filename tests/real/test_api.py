@@ -205,6 +205,21 @@ def test_a_request_past_a_default_limit_is_refused_by_its_name(gateway, fields, 
     assert (response.status_code, response.json()["error"]["code"]) == (400, code)
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"vllm_xargs": {"a": [[]] * 1000}},
+        {"vllm_xargs": {str(key): {} for key in range(1000)}},
+        {"prompt": [1, *[0.5] * 1000]},
+    ],
+    ids=["list", "mapping", "ids"],
+)
+def test_vllm_describes_the_first_bad_item_and_not_each(gateway, fields):
+    response = gateway.http.post("/v1/completions", json={"model": "soft", "prompt": "a", **fields})
+    assert response.status_code == 400
+    assert int(response.json()["error"]["message"].split()[0]) < 20
+
+
 def test_a_large_body_that_asks_for_http2_is_answered(gateway):
     body = {"model": "tiny", "prompt": "abc", "max_tokens": 5, "temperature": 0, "x": "x" * 2**23}
     headers = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AA"}

@@ -12,7 +12,7 @@ import uvloop
 from pydantic import ValidationError
 
 from draftgate import installed
-from draftgate.engine import cpu
+from draftgate.engine import cpu, validation
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.messages.launch import Launch, StartFailure
 
@@ -25,6 +25,7 @@ def main(launch: Launch) -> int:
         options = launch.options
         if installed.is_cpu_build():
             options = cpu.apply_defaults(options, os.environ, launch.cpu_share)
+        validation.fail_fast()
         # Collecting among the modules' objects would take a fifth of the import, and find nothing.
         gc.disable()
         # Only now: torch reads its thread settings when it is imported.

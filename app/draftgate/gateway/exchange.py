@@ -26,6 +26,7 @@ _PIECE = 2**18
 _NO_RETRY = {"X-Should-Retry": "false"}
 
 _Headers = list[tuple[str, str]]
+_Data = bytes | bytearray
 
 
 class Exchange:
@@ -65,13 +66,13 @@ class Exchange:
     async def fail(self, scope: Scope, error: ApiError) -> None:
         self.status = error.status
         if self._answering:
-            await self._finish([error.events(self._route)])
+            await self._finish(error.events(self._route))
         else:
             await error.response()(scope, self._receive, self._send)
 
     async def _attempt(
         self, gate: Gate, ticket: Ticket, body: bytes, headers: _Headers, *, again: bool
-    ) -> list[bytes] | None:
+    ) -> _Data | None:
         """The last bytes of the answer, or None if the engine failed."""
         self._holding.resize(0)
         try:
@@ -95,7 +96,7 @@ class Exchange:
 
     async def _forward(
         self, engine: EngineProcess, body: bytes, headers: _Headers
-    ) -> list[bytes] | None:
+    ) -> _Data | None:
         async with engine.session.post(
             self._route,
             data=body if len(body) <= _PIECE else _in_pieces(body),
@@ -106,11 +107,10 @@ class Exchange:
                 return await self._stream(engine, response)
             # All at once, so that of several large answers some get through.
             self._holding.resize(response.content_length or 0)
-            answer, size = [], 0
+            answer = bytearray()
             while piece := await response.content.read(_PIECE):
-                answer.append(piece)
-                size += len(piece)
-                self._holding.resize(max(size, self._holding.size))
+                answer += piece
+                self._holding.resize(max(len(answer), self._holding.size))
             if response.status >= 500 and await engine.is_lost():
                 return None
             await self._begin(engine, response)
@@ -118,7 +118,7 @@ class Exchange:
 
     async def _stream(
         self, engine: EngineProcess, response: aiohttp.ClientResponse
-    ) -> list[bytes] | None:
+    ) -> _Data | None:
         read, whole = response.content.readany, events.WholeEvents()
         while data := await read():
             if whole.pending:
@@ -141,7 +141,7 @@ class Exchange:
                 self._holding.resize(0)
         if not self._answering:
             await self._begin(engine, response)
-        return [bytes(whole.pending)]
+        return whole.pending
 
     async def _pass_on(self, data: bytes) -> None:
         self._blocked_since = time.monotonic()
@@ -155,14 +155,14 @@ class Exchange:
         self.status, self._answering = response.status, True
         await self._send({"type": "http.response.start", "status": self.status, "headers": headers})
 
-    async def _finish(self, pieces: list[bytes]) -> None:
-        *leading, last = pieces or [b""]
+    async def _finish(self, data: _Data) -> None:
+        *leading, last = range(0, len(data) or 1, _PIECE)
         try:
-            for piece in leading:
+            for start in leading:
                 async with asyncio.timeout(self._client_timeout):
-                    await self._pass_on(piece)
+                    await self._pass_on(bytes(data[start : start + _PIECE]))
             async with asyncio.timeout(self._client_timeout):
-                await self._send({"type": "http.response.body", "body": last})
+                await self._send({"type": "http.response.body", "body": bytes(data[last:])})
         except TimeoutError:
             self.status = CLIENT_LEFT
 

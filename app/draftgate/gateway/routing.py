@@ -1,6 +1,7 @@
 """Which model a request is for, and whether it may go there."""
 
 import json
+import re
 from typing import Any
 
 from draftgate.config.fields import MAX_LENGTH
@@ -24,9 +25,9 @@ def find_model(fleet: Fleet, name: Any) -> Supervisor:
 
 def with_model(body: bytes, name: str) -> bytes:
     """Add `model` as the last member, which wins over an empty one before it."""
-    members = body.rstrip().removesuffix(b"}").rstrip()
-    comma = b"" if members.endswith(b"{") else b","
-    return b'%s%s"model":%s}' % (members, comma, json.dumps(name).encode())
+    members = memoryview(body)[: body.rindex(b"}")]
+    comma = b"" if re.match(rb"\s*\{\s*\}", body) else b","
+    return b"".join((members, comma, b'"model":', json.dumps(name).encode(), b"}"))
 
 
 def check_limits(peek: Peek, max_n: int, per_request_length: bool) -> None:
