@@ -1,5 +1,6 @@
 """One account of the bytes that the gateway holds for all its clients."""
 
+import ctypes
 from typing import Self
 
 from draftgate.gateway.errors import ApiError, unavailable
@@ -8,6 +9,9 @@ from draftgate.gateway.errors import ApiError, unavailable
 # ones are refused first, and small ones still pass.
 _HEADROOM = 64
 _RESERVE = 8
+# Growing buffers leave holes in glibc's heap, which would add half as much again to the account.
+_TRIM_ABOVE, _TRIM_EVERY = 2**27, 2**23
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: None)
 
 
 class Buffers:
@@ -54,5 +58,7 @@ class Holding:
     def resize(self, size: int) -> None:
         if size > self.size:
             self.require_room(size)
+        if self._buffers.held > _TRIM_ABOVE and size // _TRIM_EVERY != self.size // _TRIM_EVERY:
+            _trim(0)
         self._buffers.held += size - self.size
         self.size = size

@@ -57,7 +57,7 @@ def _spans(text: bytes) -> _Spans:
     except msgspec.DecodeError:
         strict = bytearray(text)
     for lax, stand_in in _STAND_INS.items():
-        strict = strict.replace(lax, stand_in)
+        strict = strict.replace(lax, stand_in) if lax in strict else strict
     spans = _decode(strict)
     memoryview(strict)[:] = text  # The spans are views, and now show what was sent.
     return spans

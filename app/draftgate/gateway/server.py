@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 import uvicorn
 
 from draftgate.config.keys import Keys
-from draftgate.gateway import allocator, listener
+from draftgate.gateway import listener
 from draftgate.gateway.acceptor import Acceptor
 from draftgate.gateway.app import create_app
 from draftgate.gateway.capture import Recorders, recording
@@ -62,7 +62,6 @@ async def _serve(
 ) -> None:
     settings = fleet.config.server
     tls = listener.tls_context(settings)
-    allocator.release_large_buffers()
     app = create_app(fleet, keys, recorders)
     config = uvicorn.Config(
         app,
