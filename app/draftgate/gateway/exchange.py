@@ -94,9 +94,7 @@ class Exchange:
                 raise shut_down() from None
         return None
 
-    async def _forward(
-        self, engine: EngineProcess, body: bytes, headers: _Headers
-    ) -> _Data | None:
+    async def _forward(self, engine: EngineProcess, body: bytes, headers: _Headers) -> _Data | None:
         async with engine.session.post(
             self._route,
             data=body if len(body) <= _PIECE else _in_pieces(body),

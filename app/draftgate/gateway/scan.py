@@ -17,7 +17,8 @@ def excess(
     text: bytes, max_depth: int, max_values: float, piece_size: int = PIECE
 ) -> Literal["depth", "values"] | None:
     """Which limit the text passes first. An empty array or object counts as two values."""
-    if len(text) <= max_values and text.count(b"[") + text.count(b"{") <= max_depth:
+    opened = text.count(b"[") + text.count(b"{")
+    if opened <= max_depth and 1 + opened + text.count(b",") <= max_values:
         return None
     depth, values = 0, 1
     for piece in _steps(text, piece_size):
