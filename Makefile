@@ -3,7 +3,7 @@ LATEST := .cache/vllm-latest
 ATHERIS := .cache/atheris
 export PYTHON ?= python3
 
-.PHONY: setup run test test-slow test-latest test-package test-deploy lint bench bench-auto bench-train soak fuzz
+.PHONY: setup run test test-slow test-latest test-package test-deploy lint bench bench-auto bench-train soak fuzz facts
 
 setup: .venv/installed
 
@@ -23,6 +23,11 @@ test-slow: setup
 test-latest: setup
 	$(BIN)/python scripts/latest_vllm.py $(LATEST)
 	DRAFTGATE_TEST_VLLM=$(CURDIR)/$(LATEST) $(BIN)/pytest -m "latest or latest_only" $(ARGS)
+
+facts: setup
+	$(BIN)/python -m scripts.vllm_facts
+	$(BIN)/python scripts/latest_vllm.py $(LATEST)
+	PYTHONPATH=$(LATEST) DRAFTGATE_TRITON_INTERPRETER=1 $(BIN)/python -m scripts.vllm_facts
 
 test-package: setup
 	$(BIN)/pytest -m package $(ARGS)

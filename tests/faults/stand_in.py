@@ -17,6 +17,7 @@ from aiohttp import web
 
 launch = json.loads(Path(sys.argv[1]).read_text())
 options, speculation = launch["options"], launch["speculation"]
+options |= options.pop("additional_config", {})
 counters = dict.fromkeys(["output_tokens", "drafts", "draft_tokens", "accepted_tokens"], 0)
 state = {"progress": 0, "unfinished_requests": 0, "dead": False}
 length = {"setting": 0, "current": 0, "candidates": []}

@@ -5,6 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from draftgate.config.option_names import all_options
 from tests import harness
 
 COMMAND = (sys.executable, str(Path(__file__).with_name("gateway_main.py")))
@@ -17,7 +18,18 @@ DRAFTERS = {
 
 
 def model(**settings):
-    return {"model": TARGET, **settings}
+    """The stand-in's own options go where vLLM takes anything."""
+
+    def tucked(section):
+        if not isinstance(section, dict) or "engine" not in section:
+            return section
+        theirs = {key: value for key, value in section["engine"].items() if key in all_options()}
+        own = {key: value for key, value in section["engine"].items() if key not in theirs}
+        return {**section, "engine": theirs | ({"additional_config": own} if own else {})}
+
+    if "drafters" in settings:
+        settings["drafters"] = {name: tucked(each) for name, each in settings["drafters"].items()}
+    return {"model": TARGET, **tucked(settings)}
 
 
 def serve(*args, models=None, server=None, env=None, wait="ready", verify=True, **settings):

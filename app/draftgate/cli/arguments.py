@@ -5,7 +5,11 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from draftgate.config.fields import snake
+from draftgate.config.flags import OWN_OPTIONS
 from draftgate.config.load import Loaded, load
+from draftgate.config.misspellings import refuse_misspellings
+from draftgate.config.option_names import meaning, meanings
 from draftgate.config.schema import MODEL_FLAGS, CaptureSettings, Model, Server
 from draftgate.errors import ConfigError, nearest
 
@@ -45,14 +49,24 @@ def parser(command: str, description: str) -> argparse.ArgumentParser:
 def parse(
     shared: argparse.ArgumentParser, argv: list[str], environ: Mapping[str, str] = os.environ
 ) -> tuple[argparse.Namespace, Loaded]:
-    args, rest = shared.parse_known_args(argv)
-    # What is left goes to vLLM, which would refuse a slip in one of our flags only minutes later.
+    flags = [snake(flag) for flag in shared._option_string_actions if flag.startswith("--")]
+    args, rest = shared.parse_known_args([_spelled_out(word, flags) for word in argv])
+    # These are certain even where a newer vLLM may know an option that we do not.
     for flag in (word.partition("=")[0] for word in rest if word.startswith("--")):
-        ours = [*shared._option_string_actions, "--drafter", "--capture-dir"]
-        if meant := nearest(flag, ours, cutoff=0.88):
-            if flag not in (meant, "--capture_dir"):
-                raise ConfigError(f"unknown option {flag}. Did you mean {meant}?")
-        elif flag == "--skip-check":
+        if flag == "--skip-check":
             raise ConfigError("--skip-check is for `draftgate serve` only. Remove it")
+        meant = nearest(flag, [*shared._option_string_actions, "--drafter", "--capture-dir"], 0.88)
+        if meant and not meanings(snake(flag), OWN_OPTIONS):
+            raise ConfigError(f"unknown option {flag}. Did you mean {meant}?")
     file = args.config.expanduser() if args.config else None
-    return args, load(rest, environ, file, args.only)
+    loaded = load(rest, environ, file, args.only)
+    if not getattr(args, "skip_check", False):
+        refuse_misspellings(loaded.config, loaded.document, flags)
+    return args, loaded
+
+
+def _spelled_out(word: str, flags: list[str]) -> str:
+    """For the command's own flags. argparse would not weigh an abbreviation against vLLM's."""
+    flag, equals, value = word.partition("=")
+    name, negated = meaning(snake(flag), (*flags, *OWN_OPTIONS)) if word[:2] == "--" else ("", True)
+    return f"--{name.replace('_', '-')}{equals}{value}" if name in flags and not negated else word

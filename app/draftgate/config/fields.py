@@ -2,12 +2,14 @@
 
 import json
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, PlainValidator, TypeAdapter
 
 from draftgate.config.keys import KEY_VARIABLES
+from draftgate.config.option_names import spelled_out
 from draftgate.config.vllm_options import check_engine_options
 
 MAX_LENGTH = 128
@@ -48,13 +50,14 @@ def nest(path: list[str], value: Any) -> dict[str, Any]:
     return {path[0]: nest(path[1:], value) if path[1:] else value}
 
 
-def expand_dots(written: dict[str, Any]) -> dict[str, Any]:
-    """Options by snake-case name, with dotted keys nested."""
+def expand_dots(written: dict[str, Any], own: Collection[str] = ()) -> dict[str, Any]:
+    """Options by their one name, with dotted keys nested."""
     options: dict[str, Any] = {}
     for key, value in written.items():
         head, *rest = key.split(".")
         if value is not None:
-            options = overlay(options, nest([snake(head), *rest], value))
+            head, value = spelled_out(snake(head), value, own)
+            options = overlay(options, nest([head, *rest], value))
     return options
 
 

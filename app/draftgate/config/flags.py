@@ -7,52 +7,45 @@ from decimal import Decimal
 from typing import Any
 
 from draftgate.config.fields import nest, overlay, snake
+from draftgate.config.option_names import all_options, meaning
+from draftgate.config.schema import MODEL_FLAGS, CaptureSettings, Model, Server
 from draftgate.config.vllm_options import MAX_DEPTH, value_fault
 from draftgate.errors import ConfigError
 
-SHORT_FLAGS = {
-    "ac": "attention_config",
-    "asc": "api_server_count",
-    "cc": "compilation_config",
-    "dc": "diffusion_config",
-    "dcp": "decode_context_parallel_size",
-    "dp": "data_parallel_size",
-    "dpa": "data_parallel_address",
-    "dpb": "data_parallel_backend",
-    "dpe": "data_parallel_external_lb",
-    "dph": "data_parallel_hybrid_lb",
-    "dpl": "data_parallel_size_local",
-    "dpm": "data_parallel_multi_port_external_lb",
-    "dpn": "data_parallel_rank",
-    "dpp": "data_parallel_rpc_port",
-    "dpr": "data_parallel_start_rank",
-    "ep": "enable_expert_parallel",
-    "n": "nnodes",
-    "O": "optimization_level",
-    "pcp": "prefill_context_parallel_size",
-    "pp": "pipeline_parallel_size",
-    "q": "quantization",
-    "r": "node_rank",
-    "sc": "speculative_config",
-    "tp": "tensor_parallel_size",
+SHORT_FLAGS = {"O": "optimization_level"} | {
+    short: name for name, option in all_options().items() for short in option.short
 }
-_SWITCH = re.compile(
-    r"(enable|disable|enforce|trust|skip|no|use|allow|return|exclude|aggregate|calculate)_.*"
-    r"|.*_only|async_scheduling|numa_bind|log_error_stack|monokernel|per_request_length"
-)
+_SETTINGS = {
+    **Server.model_fields,
+    **{name: Model.model_fields[name] for name in MODEL_FLAGS},
+    **{f"capture_{name}": field for name, field in CaptureSettings.model_fields.items()},
+}
+OWN_OPTIONS = ("drafter", *_SETTINGS)
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]+)?)([kmgt])|([0-9]{1,20})([KMGT])")
-_MANY_VALUES = ("served_model_name", "api_key", "lora_modules")
-# Their values are names or secrets, however much they look like numbers.
-_TEXT = (
-    *_MANY_VALUES,
-    *("model", "spec_model", "revision", "hf_token", "chat_template", "capture_dir"),
-)
+# Every word after one of these is its own, so the model cannot stand there.
+_NAME_LISTS = ("served_model_name", "api_key", "lora_modules")
+_OWN_TEXT = ("aliases", "drafter", "capture", "dir", "capture_dir", "log_dir", "lora_modules")
 
 
 @dataclass
 class _Flag:
     path: list[str]
     values: list[str] = field(default_factory=list)
+    negated: bool = False
+
+    @property
+    def is_switch(self) -> bool:
+        name = self.path[0]
+        if name in _SETTINGS:
+            return _SETTINGS[name].annotation is bool
+        return self.negated or (name in all_options() and all_options()[name].values == "0")
+
+
+def takes_text(name: str) -> bool:
+    """Whether its value is a name, a path or a secret, however much it looks like a number."""
+    option = all_options().get(name)
+    is_text = option and option.type == "text" and name != "optimization_level"
+    return name in _OWN_TEXT or bool(is_text)
 
 
 def parse_flags(words: list[str], *, model_known: bool = False) -> dict[str, Any]:
@@ -69,6 +62,8 @@ def parse_flags(words: list[str], *, model_known: bool = False) -> dict[str, Any
                 )
             flags.append(_flag(word))
             values = positional if flags[-1].values else flags[-1].values
+        elif flags and flags[-1].is_switch and word.lower() not in ("true", "false", "0", "1"):
+            positional.append(word)
         else:
             values.append(word)
     if not (positional or model_known or any(flag.path == ["model"] for flag in flags)):
@@ -92,14 +87,19 @@ def _flag(word: str) -> _Flag:
     if not head.startswith("--") and head[1:] not in SHORT_FLAGS:
         raise ConfigError(f"unknown option {head}. Use its long name")
     head = snake(head) if head.startswith("--") else SHORT_FLAGS[head[1:]]
-    return _Flag([head, *rest], [value] if equals else [])
+    head, negated = meaning(head, OWN_OPTIONS)
+    if head.startswith("no_") and head not in all_options():
+        head, negated = head.removeprefix("no_"), True
+    return _Flag([head, *rest], [value] if equals else [], negated)
 
 
 def _take_stray_value(flags: list[_Flag]) -> list[str]:
-    """The model, where it follows a flag: after a switch, or after another flag's one value."""
+    """The model, where it follows a flag's one value, or a switch that only a newer vLLM has."""
     for flag in reversed(flags):
-        takes = 0 if _SWITCH.fullmatch(flag.path[0]) else 1
-        if len(flag.values) > takes and flag.path[0] not in _MANY_VALUES:
+        if len(flag.values) > 1 and flag.path[0] not in _NAME_LISTS:
+            return [flag.values.pop()]
+    for flag in reversed(flags):
+        if flag.values and flag.path[0] not in (*all_options(), *OWN_OPTIONS):
             return [flag.values.pop()]
     return []
 
@@ -117,10 +117,14 @@ def _add(options: dict[str, Any], flag: _Flag) -> dict[str, Any]:
             value = _nested_value(flag.values[0])
         return overlay(options, {name: _checked(name, nest(path[1:], value))})
     if not flag.values:
-        if name == "middleware":
+        if name == "middleware" and not flag.negated:
             raise ConfigError("--middleware needs a value")
-        return {**options, name.removeprefix("no_"): _checked(name, not name.startswith("no_"))}
-    values = [_checked(name, text if name in _TEXT else _typed(text)) for text in flag.values]
+        return {**options, name: _checked(name, not flag.negated)}
+    if flag.is_switch:
+        truth = _checked(name, flag.values[-1]).lower()
+        truths = {"true": True, "1": True, "false": False, "0": False}
+        return {**options, name: truths[truth] != flag.negated if truth in truths else truth}
+    values = [_checked(name, text if takes_text(name) else _typed(text)) for text in flag.values]
     if name == "middleware":
         return {**options, name: [*_at(options, [name]), *values]}
     return {**options, name: values if len(values) > 1 else values[0]}

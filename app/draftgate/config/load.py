@@ -9,8 +9,9 @@ from draftgate.config import fields
 from draftgate.config.drafter_flags import DRAFTER_OPTIONS, apply_drafter_flags
 from draftgate.config.dump import to_data
 from draftgate.config.files import Document, read_yaml
-from draftgate.config.flags import parse_flags
+from draftgate.config.flags import OWN_OPTIONS, parse_flags
 from draftgate.config.schema import MODEL_FLAGS, NONE, CaptureSettings, Config, Server
+from draftgate.config.typed_text import is_text
 from draftgate.config.validate import validate
 from draftgate.config.vllm_options import refusal
 from draftgate.errors import ConfigError, nearest
@@ -21,13 +22,14 @@ class Loaded:
     config: Config
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     """From `--api-key`. Kept apart from the config, which gets written out."""
+    document: Document = field(default_factory=Document, repr=False, compare=False)
 
 
 def load(
     words: list[str], environ: Mapping[str, str], file: Path | None = None, only: str | None = None
 ) -> Loaded:
     """`words` is a `vllm serve` command line, with `--drafter` and the server's flags allowed."""
-    document = read_yaml(file) if file else Document()
+    document = read_yaml(file, is_text) if file else Document()
     try:
         return _assemble(words, environ, document, only)
     except ValueError as error:
@@ -41,14 +43,14 @@ def _assemble(
     # Any other file is a flat one of vLLM's: its keys are flags.
     ours = any(nearest(key, ("models", "server"), cutoff=0.8) for key in written.keys() - {"model"})
     data: dict[str, Any] = written if ours else {}
-    flat: dict[str, Any] = {} if ours else written
+    flat: dict[str, Any] = {} if ours else fields.expand_dots(written, OWN_OPTIONS)
     flags = parse_flags(words, model_known="models" in data or "model" in flat)
 
     server = fields.tidy_keys(data.get("server", {}))
     if not isinstance(server, dict):
         raise ValueError("server: expected `key: value` lines here")
     server |= _take_server(flat) | _server_from(environ) | _take_server(flags)
-    options = fields.expand_dots(flat) | flags
+    options = flat | flags
     api_keys = _as_texts("api_key", options.pop("api_key", []))
 
     if "models" in data or (data.keys() - {"server", "version"}):
@@ -62,7 +64,8 @@ def _assemble(
             "or pass --config with a file that has a `models:` section"
         )
     models = _apply_options(_select(models, only), options)
-    return Loaded(validate({**data, "server": server, "models": models}, document), api_keys)
+    config = validate({**data, "server": server, "models": models}, document)
+    return Loaded(config, api_keys, document)
 
 
 def _take_server(options: dict[str, Any]) -> dict[str, Any]:

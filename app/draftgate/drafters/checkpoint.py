@@ -16,6 +16,7 @@ _SYNONYMS = {
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
     "max_position_embeddings": ("n_positions",),
 }
+_GENERATION = "generation_config.json"
 _INDEX = "model.safetensors.index.json"
 
 
@@ -84,6 +85,10 @@ class Checkpoint:
     def architecture(self) -> str:
         names = self.config.get("architectures")
         return str(names[0]) if isinstance(names, list) and names else ""
+
+    def generation_config(self) -> Settings:
+        data = self._files.read(_GENERATION)
+        return Settings({} if data is None else self._parse(_GENERATION, data))
 
     def count(self, key: str) -> int | None:
         value = self.text.count(key)

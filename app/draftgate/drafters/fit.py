@@ -1,14 +1,16 @@
 """Whether a draft checkpoint fits its target. Only a certain mismatch is an error."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from draftgate.drafters import formats, recipes
-from draftgate.drafters.checkpoint import Checkpoint, Settings, hub_id
+from draftgate.drafters.checkpoint import Checkpoint, Settings, Tensor, hub_id
 from draftgate.drafters.files import Unreadable
 from draftgate.drafters.findings import Report
 from draftgate.drafters.methods import describe
+from draftgate.drafters.quantisation import unquantised_mtp
 
 # Words that a quantised or converted copy adds to its model's name.
 _COPY_WORDS = re.compile(
@@ -38,6 +40,7 @@ class Pairing:
 def check_fit(pair: Pairing, report: Report) -> None:
     if pair.method == "mtp":
         _check_mtp(pair, report)
+    _check_limit(pair, report)
     if pair.draft is pair.target:
         return
     _check_context(pair, report)
@@ -256,6 +259,28 @@ def _check_mtp(pair: Pairing, report: Report) -> None:
             f"the config of {holder.source} has {layers} MTP layer{'s' * (layers > 1)}, but its "
             "weights hold no MTP tensors. Quantised copies often leave them out: use one that "
             "kept them, or choose another method."
+        )
+    elif plain := _unquantised_mtp(holder):
+        report.warning(
+            f"{plain.name} of {holder.source} is {plain.dtype}, but its quantization_config does "
+            "not leave the MTP layers out, so vLLM loads them as quantised and few drafts or none "
+            "are accepted. Add them to that config's list of skipped modules, such as `ignore`."
+        )
+
+
+def _unquantised_mtp(holder: Checkpoint) -> Tensor | None:
+    with suppress(Unreadable):
+        return unquantised_mtp(holder)
+    return None
+
+
+def _check_limit(pair: Pairing, report: Report) -> None:
+    served = _token_count(pair.options.get("max_model_len")) or _context(pair.target)
+    limit = Settings(pair.keys).count("max_model_len")
+    if limit and limit > (most := min(served or limit, _context(pair.draft) or limit)):
+        report.unchecked(
+            f"the drafter's max_model_len is {limit}, and vLLM refuses one above the context of "
+            f"the target or the drafter, {most}. Lower it, or remove it."
         )
 
 

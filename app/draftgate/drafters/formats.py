@@ -1,13 +1,14 @@
 """What a draft checkpoint is, read from its content: plain, z-lab, DeepSpec or speculators."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from draftgate.drafters.checkpoint import Checkpoint, Settings, Tensor
 from draftgate.drafters.files import Unreadable
 
-_SPECULATORS = {"dflash2": "dflash", "dspine": "dflash"}
+_SPECULATORS = {"dflash2": "dflash", "dspine": "dflash", "peagle": "eagle3"}
 _MODEL_TYPES = {
     "gemma4_assistant": "gemma4_mtp",
     "gemma4_unified_assistant": "gemma4_mtp",
@@ -90,9 +91,8 @@ def identify(draft: Checkpoint) -> Kind:
 def declared_kind(checkpoint: Checkpoint) -> Kind | None:
     """The kind of drafter that the config alone shows, if it is a drafter's."""
     config = checkpoint.config
-    algorithm = config.word("speculators_model_type") or speculators(checkpoint).word("algorithm")
-    if algorithm:
-        return Kind(_SPECULATORS.get(algorithm, algorithm), f"its algorithm is {algorithm}")
+    if named := algorithm(checkpoint):
+        return Kind(_SPECULATORS.get(named, named), f"its algorithm is {named}")
     if (model_type := config.word("model_type")) in _MODEL_TYPES:
         return Kind(_MODEL_TYPES[model_type], f"its model_type is {model_type}")
     for pattern, method in _ARCHITECTURES.items():
@@ -106,6 +106,11 @@ def declared_kind(checkpoint: Checkpoint) -> Kind | None:
 
 def speculators(checkpoint: Checkpoint) -> Settings:
     return checkpoint.config.section("speculators_config")
+
+
+def algorithm(checkpoint: Checkpoint) -> str:
+    named = checkpoint.config.word("speculators_model_type")
+    return named or speculators(checkpoint).word("algorithm")
 
 
 def named_target(draft: Checkpoint) -> str:
@@ -124,6 +129,7 @@ def trained_length(draft: Checkpoint, method: str) -> int | None:
     config, nested = draft.config, draft.config.section("dflash_config")
     block = nested.count("block_size") or draft.count("block_size")
     block = block or draft.count("dspark_block_size")
+    block = draft.count("dfly_block_size") if method == "dfly" else block
     if not block:
         return None
     # The block's first place holds the last verified token, and gives a draft only if sampled.
@@ -183,6 +189,10 @@ def mtp_layers(checkpoint: Checkpoint) -> int | None:
 
 
 def mtp_tensor(checkpoint: Checkpoint) -> Tensor | None:
+    return checkpoint.find_tensor(mtp_test(checkpoint))
+
+
+def mtp_test(checkpoint: Checkpoint) -> Callable[[str], bool]:
     """Some families name their MTP tensors so; others number them on from the last layer."""
     depth = checkpoint.count("num_hidden_layers")
     named = re.compile(r"(^|[._])(mtp|nextn|eh_proj|extra_heads)([._]|$)")
@@ -192,4 +202,4 @@ def mtp_tensor(checkpoint: Checkpoint) -> Tensor | None:
         layer = numbered.match(name)
         return bool(named.search(name) or (layer and depth is not None and int(layer[1]) >= depth))
 
-    return checkpoint.find_tensor(is_mtp)
+    return is_mtp

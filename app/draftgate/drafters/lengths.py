@@ -10,6 +10,8 @@ from draftgate.drafters.findings import Report
 from draftgate.drafters.methods import describe
 from draftgate.speculation.setting import Setting
 
+_LONGEST_DFLY = 16
+
 
 @dataclass(frozen=True)
 class Lengths:
@@ -58,6 +60,8 @@ def check_lengths(
     trained = formats.trained_length(draft, method) if describe(method).block else None
     if trained and largest != trained and draft.architecture == "Qwen3OmniDSparkModel":
         report.error(f"vLLM runs this drafter only at length {trained}, not {largest}. Use that.")
+    elif method == "dfly" and largest > _LONGEST_DFLY:
+        report.error(f"vLLM runs DFly at lengths up to {_LONGEST_DFLY}, not {largest}. Lower it.")
     elif trained and largest > trained:
         report.warning(
             f"length {largest} is beyond the {trained} tokens that this checkpoint was trained to "

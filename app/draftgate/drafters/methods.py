@@ -33,7 +33,7 @@ METHODS = {
     "suffix": Method("suffix", 8, _LOOKUP, learned=False),
     "draft_model": Method("draft model", 3, (1, 2, 3, 5), needs_length=True),
 }
-# vLLM's other methods, which pass through.
+# The lengths for vLLM's other methods, which pass through.
 OTHERS = {
     "eagle": Method("EAGLE", 3, (1, 2, 3, 5)),
     "ngram_gpu": METHODS["ngram"],

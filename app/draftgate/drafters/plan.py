@@ -4,8 +4,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from draftgate.config.facts import judge_for
 from draftgate.config.schema import NONE, UNKNOWN, UNNAMED, Config, Drafter, Model
 from draftgate.drafters import formats
+from draftgate.drafters.agreement import check_agreement, check_known_target, check_options
 from draftgate.drafters.checkpoint import Checkpoint, Shelf
 from draftgate.drafters.files import Unreadable
 from draftgate.drafters.findings import Finding, Report, errors_in
@@ -15,6 +17,7 @@ from draftgate.drafters.methods import describe, vllm_name
 from draftgate.drafters.quirks import check_settings
 from draftgate.drafters.reserve import check_reserve
 from draftgate.drafters.resolve import Resolution, open_target
+from draftgate.drafters.sampling import check_defaults
 from draftgate.messages.launch import Speculation
 
 _NGRAM_WINDOW = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
@@ -46,6 +49,9 @@ def plan_drafter(name: str, model: Model, drafter: str, shelf: Shelf | None = No
     resolved = Resolution(model, drafter, declared, shelf, report)
     method, draft, known = resolved.method, resolved.draft, describe(resolved.method)
 
+    judge = judge_for(resolved.env)
+    if resolved.target:
+        check_known_target(resolved.target, judge_for(model.env), about_target)
     if known.learned:
         if resolved.target_failure:
             about_target.unread(resolved.target_failure)
@@ -55,12 +61,17 @@ def plan_drafter(name: str, model: Model, drafter: str, shelf: Shelf | None = No
     if draft and draft is not resolved.target:
         _check_encoding(draft, report)
     check_settings(resolved, model.model, report)
+    check_options(declared.engine, judge, report)
+    check_agreement(resolved, judge, report)
+    check_defaults(model, drafter, shelf, judge, report)
     lengths = choose_lengths(declared, method, draft)
     check_lengths(declared, lengths, method, draft, report)
     check_reserve(resolved, declared, lengths, report)
 
     length, keys = declared.num_speculative_tokens, resolved.keys
-    if length is None and known.needs_length and not (resolved.carried or lengths.candidates):
+    unsaid = judge.facts.refusals.get("num_speculative_tokens=None", {})
+    needs_length = known.needs_length or ("mtp" in unsaid and draft and draft is resolved.target)
+    if length is None and needs_length and not (resolved.carried or lengths.candidates):
         report.error(
             f"vLLM has no default length for {method}. Set num_speculative_tokens (--spec-tokens) "
             f"to `auto` or a number, such as {lengths.default}."

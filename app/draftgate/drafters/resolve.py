@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from draftgate.config import fields
+from draftgate.config.facts import known
 from draftgate.config.schema import UNKNOWN, Drafter, Model
 from draftgate.drafters import formats, recipes
 from draftgate.drafters.checkpoint import Checkpoint, Settings, Shelf
@@ -87,7 +88,7 @@ class Resolution:
         published = recipe.drafter(method) if recipe else None
         if recipe and published and published.model:
             self._use_recipe(recipe, published)
-        elif method == "mtp" or (method == "dspark" and target and _holds_dspark(target)):
+        elif method in ("mtp", "dfly") or (method == "dspark" and target and _holds_dspark(target)):
             self.draft = target
         elif method in _NEED_CHECKPOINT and self._has_subfolder(method):
             self._report.note(f"taking the draft checkpoint from the target's {method}/ folder.")
@@ -163,9 +164,9 @@ class Resolution:
             return None
 
     def _settle_method(self) -> None:
-        is_known = self.method in METHODS or self.method in OTHERS
-        if not is_known and self.method != UNKNOWN:
-            meant = nearest(self.method, [*METHODS, *OTHERS])
+        others = {method for facts in known() for method in facts.methods}
+        if self.method not in (*METHODS, *others, UNKNOWN):
+            meant = nearest(self.method, [*METHODS, *sorted(others)])
             self._report.unchecked(
                 f"'{self.method}' is no method that draftgate knows, so it goes to vLLM unchecked."
                 + (f" Did you mean '{meant}'?" if meant else "")

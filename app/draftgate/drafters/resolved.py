@@ -5,7 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import MappingProxyType
 
+from draftgate.config.facts import judge_for
 from draftgate.config.schema import NONE, Config, Model
+from draftgate.drafters.agreement import check_known_target, check_options
 from draftgate.drafters.checkpoint import Shelf
 from draftgate.drafters.devices import check_devices
 from draftgate.drafters.files import Unreadable
@@ -64,9 +66,12 @@ def resolve_config(config: Config) -> ResolvedConfig:
 
 def resolve_model(name: str, model: Model, shelf: Shelf | None = None) -> ResolvedModel:
     shelf, report = shelf or Shelf(), Report(f"models.{name}.model")
+    about_engine, judge = Report(f"models.{name}.engine"), judge_for(model.env)
+    check_options(model.engine, judge, about_engine)
     try:
-        check_target(open_target(model, model.drafter, shelf), report)
+        check_target(target := open_target(model, model.drafter, shelf), report)
+        check_known_target(target, judge, report)
     except Unreadable as failure:
         report.unread(failure)
     plans = {each: plan_drafter(name, model, each, shelf) for each in (*model.drafters, NONE)}
-    return ResolvedModel(name, model, MappingProxyType(plans), tuple(report.findings))
+    return ResolvedModel(name, model, MappingProxyType(plans), (*report.findings, *about_engine.findings))

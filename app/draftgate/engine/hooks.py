@@ -14,6 +14,7 @@ from draftgate.engine import (
     named_logprobs,
     runner,
     sampling,
+    stop_metrics,
     suffix,
     uncompiled,
 )
@@ -27,6 +28,7 @@ def install() -> None:
     sys.meta_path.insert(0, _AfterImport(sampling.MODULE, sampling.cure))
     sys.meta_path.insert(0, _AfterImport(graphs.MODULE, graphs.wrap))
     sys.meta_path.insert(0, _AfterImport(uncompiled.MODULE, uncompiled.rank_in_blocks))
+    sys.meta_path.insert(0, _AfterImport(stop_metrics.MODULE, stop_metrics.send_early))
     for module, patch in named_logprobs.PATCHES.items():
         sys.meta_path.insert(0, _AfterImport(module, patch))
     for module in runner.MODULES:
