@@ -11,7 +11,7 @@ from draftgate.gateway.errors import ApiError
 from draftgate.gateway.routing import with_model
 from fuzz import assert_ours, stretch
 
-_DEPTH, _VALUES = 40, 500
+_DEPTH, _VALUES = 40, 1000
 SEEDS = [
     b'{"model":"m","n":2,"prompt":["a,b","c\\"]"],"request_id":"\\\\"}',
     b'{"prompt":[[1,2],[3]],"prompt_embeds":"x","vllm_xargs":{"num_speculative_tokens":3}}',
@@ -74,4 +74,7 @@ def _depth(value: Any) -> int:
 
 
 def _values(value: Any) -> int:
-    return 1 + (sum(map(_values, _parts(value))) or 1) if isinstance(value, list) else 1
+    if not isinstance(value, list):
+        return 1
+    more = scan.OBJECT + scan.MEMBER * len(value) if isinstance(value, _Members) else 0
+    return 1 + more + (sum(map(_values, _parts(value))) or 1)

@@ -12,6 +12,7 @@ from benchmarks.soak import traps
 from benchmarks.soak.outcomes import RIGHT, ROUTE, Body, Tally, ask, at_once, judge, only, question
 from benchmarks.soak.server import Server
 from draftgate.config import schema
+from draftgate.gateway import scan
 
 LIMITS = schema.Server()
 FULL = "503 buffers_full"
@@ -88,6 +89,18 @@ def most_values(server: Server, *, place: bytes) -> str:
     outcome = _ask_with(server, question(0), place % lists)
     assert outcome in (RIGHT, "400 400"), outcome
     return outcome.replace("400 400", "400 from vLLM")
+
+
+def most_objects(server: Server) -> str:
+    """Messages and unknown keys cost vLLM far more than ids do."""
+    weight, room = 3 + scan.OBJECT + 2 * scan.MEMBER, LIMITS.max_json_values - 1000
+    keys = b",".join(b'"%d":0' % key for key in range(room // (1 + scan.MEMBER)))
+    tally = Tally([_ask_with(server, question(0), keys)])
+    for count in (room // weight, 300_000):
+        body = {"messages": [{"role": "user", "content": "a"}] * count}
+        error = server.gateway.http.post("/v1/chat/completions", json=body).json()["error"]
+        tally[f"400 {error['code']}".replace("400 400", "400 from vLLM")] += 1
+    return only(tally, RIGHT, "400 from vLLM", "400 too_many_values")
 
 
 def too_many_sequences(server: Server) -> str:

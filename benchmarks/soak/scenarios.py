@@ -53,6 +53,7 @@ def scenarios(minutes: float) -> dict[str, Scenario]:
             )
             for suffix, place in PLACES.items()
         },
+        "most-objects": Scenario(clients.most_objects),
         "uploads": Scenario(clients.uploads, buffers),
         "uploads-chunked": Scenario(partial(clients.uploads, chunked=True), buffers),
         "unread-answers": Scenario(clients.unread_answers, buffers),

@@ -65,8 +65,8 @@ def test_bystanders_are_served_however_long_they_take(gateway, tmp_path, killer_
             wait_for(lambda: gateway.metrics().get("vllm:num_requests_running") == len(futures))
         blow.touch()
         wait_for(lambda: count(tries) == 2 and gateway.model()["restarts"]["crash"] == before + 2)
-        release.touch()
         assert code(futures.pop(bodies.index(killer)).result()) == (502, "engine_failed_twice")
+        release.touch()
         assert [future.result().status_code for future in futures] == [200] * 11
     assert count(tries) == (2 if killer_is_last else 3)
 
@@ -87,3 +87,15 @@ def test_a_request_that_was_answered_since_is_no_suspect(gateway, tmp_path):
             gateway.engines()[0].kill()
             release.touch()
             assert innocent.result().is_success
+
+
+def test_a_long_request_does_not_take_the_blame_for_killers_that_differ(gateway, tmp_path):
+    def running():
+        return gateway.metrics().values("vllm:num_requests_running") == [1]
+
+    with in_flight(gateway, until=str(tmp_path / "release")) as [innocent]:
+        for seed in range(3):
+            wait_for(lambda: gateway.model()["state"] == "ready" and running())
+            ask(gateway, act="crash_midway", stream=True, seed=seed)
+        (tmp_path / "release").touch()
+        assert innocent.result().is_success

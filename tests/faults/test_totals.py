@@ -60,6 +60,32 @@ def test_unfinished_headers_count_as_held(gateway):
         wait_for(lambda: held(gateway) > 3 * MIB)
 
 
+def test_unfinished_headers_leave_room_for_everything_else(gateway):
+    head = HEAD + b"a:" + b"b" * 3 * MIB
+    with raw(gateway, head):
+        wait_for(lambda: held(gateway) > 3 * MIB)
+        with raw(gateway, HEAD) as second:
+            with contextlib.suppress(ConnectionError):
+                second.sendall(head[len(HEAD) :])
+            assert b"buffers_full" in second.recv(1000)
+        assert ask(gateway, prompt="x" * 40 * MIB).is_success
+
+
+def test_a_finished_head_counts_while_its_body_is_awaited(gateway):
+    with raw(gateway, HEAD + b"Content-Length: 9\r\nA: " + b"b" * 30_000 + b"\r\n\r\n"):
+        wait_for(lambda: held(gateway) >= 30_000)
+
+
+def test_a_stream_that_is_not_read_counts_and_is_dropped_when_there_is_no_room():
+    stream = post({"stream": True, "size": 3000, "max_tokens": 10**6})
+    with serve(server={"max_buffered_bytes": 4 * MIB}) as gateway, contextlib.ExitStack() as stack:
+        for _ in range(5):
+            stack.enter_context(raw(gateway, stream))
+        wait_for(lambda: gateway.metrics().get("draftgate_requests_total", status=499))
+        wait_for(lambda: held(gateway) > 2 * MIB)
+        assert ask(gateway).is_success
+
+
 def test_a_flood_of_pipelined_requests_is_answered_in_part_and_closed(gateway):
     with raw(gateway, b"GET /live HTTP/1.1\r\nHost: x\r\n\r\n" * 1000) as connection:
         answers = read_all(connection).split(b"HTTP/1.1 ")[1:]
@@ -75,6 +101,7 @@ def test_uploads_past_the_total_are_refused_and_small_requests_pass(gateway):
         assert is_full(ask(gateway, prompt="x" * 4 * MIB))
         assert is_full(gateway.http.post("/v1/completions", content=iter([b" " * MIB] * 4)))
         assert ask(gateway, prompt="x" * 10_000).is_success
+        assert ask(gateway, stream=True, delay=0.01).text.endswith("[DONE]\n\n")
     wait_for(lambda: held(gateway) == 0)
     body = {"act": "echo", "prompt": "é" * MIB, "model": "m"}
     assert ask(gateway, **body).json()["body"] == body
@@ -82,7 +109,7 @@ def test_uploads_past_the_total_are_refused_and_small_requests_pass(gateway):
 
 def test_a_promise_of_bytes_holds_no_room(gateway):
     with raw(gateway, post({}, missing=50 * MIB)):
-        wait_for(lambda: held(gateway) == 2)
+        wait_for(lambda: 0 < held(gateway) < 100)
         assert ask(gateway, prompt="x" * 10 * MIB).is_success
 
 
@@ -127,8 +154,8 @@ def test_values_are_limited_wherever_they_are(gateway, field, value):
     def send(values):
         return gateway.http.post("/v1/completions", content=json.dumps({field: [value] * values}))
 
-    assert send(998).is_success
-    assert code(send(999)) == (400, "too_many_values")
+    assert send(946).is_success
+    assert code(send(947)) == (400, "too_many_values")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from draftgate.gateway import scan
 from draftgate.gateway.body import deeper_than, inspect
 from draftgate.gateway.routing import with_model
 
-texts = st.text('[]{},"\\a\n', max_size=6)
+texts = st.text('[]{},:"\\a\n', max_size=6)
 values = st.recursive(
     texts | st.integers(),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
@@ -40,7 +40,7 @@ def test_what_vllm_reads_is_not_refused():
 
 def count(value):
     if isinstance(value, dict):
-        value = list(value.values())
+        return 40 + 12 * len(value) + count(list(value.values()))
     return 1 + (sum(map(count, value)) or 1) if isinstance(value, list) else 1
 
 

@@ -115,6 +115,11 @@ def test_a_body_in_another_encoding_is_told_so(body):
         inspect(body, 5)
 
 
+def test_a_number_too_long_to_read_is_named():
+    with pytest.raises(ApiError, match="a number is too long"):
+        inspect(b'{"n":%b}' % (b"9" * 5000), 5)
+
+
 def test_an_error_event_too_deep_to_read_is_still_an_error():
     assert error_status(b'data: {"error":%b\n\n' % (b"[" * 5000)) == 500
 

@@ -79,12 +79,14 @@ def inspect(raw: bytes, max_depth: int, max_values: float = float("inf")) -> tup
         message = "The body holds bytes that are not UTF-8. Encode it as UTF-8."
         raise ApiError(400, "invalid_json", message) from None
     except ValueError as error:
-        message = f"The body is not valid UTF-8 JSON: {error}. Check its quoting."
+        cause = error if isinstance(error, msgspec.DecodeError) else "a number is too long"
+        message = f"The body is not valid UTF-8 JSON: {cause}. Check its quoting."
         raise ApiError(400, "invalid_json", message) from None
     if excess == "depth":
         message = f"The body nests deeper than max_json_depth ({max_depth}). Flatten it."
         raise ApiError(400, "json_too_deep", message)
     message = (
-        f"The body has more than max_json_values ({max_values}) values. Send less or raise it."
+        f"The body has more than max_json_values ({max_values}) values, where an object counts as "
+        f"{scan.OBJECT} and a key as {scan.MEMBER}. Send less or raise it."
     )
     raise ApiError(400, "too_many_values", message)

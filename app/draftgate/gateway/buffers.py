@@ -18,6 +18,8 @@ class Buffers:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.held = 0
+        self.unchecked = 0
+        """The part of `held` that is heads still arriving, whose key has not been seen."""
 
     def headroom(self, size: int) -> int:
         return min(size * _HEADROOM, self.limit // _RESERVE)

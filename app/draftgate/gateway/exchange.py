@@ -3,7 +3,7 @@
 import asyncio
 import errno
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from urllib.parse import quote
 
 import aiohttp
@@ -22,6 +22,10 @@ PER_HOP = {b"connection", b"keep-alive", b"transfer-encoding", b"te", b"trailer"
 _NOT_SENT_BACK = PER_HOP | {b"date", b"server", b"x-request-id"}
 # More than this is passed on in pieces, since a transport buffers whatever it is given.
 _PIECE = 2**18
+# What piles up, between the engine's socket and the client's, for a stream that is not read.
+_LAGGING = 2**20
+# Any write waits in the transport for a moment. Past this, the transport pauses.
+_BEHIND = 2**16
 # The OpenAI clients would otherwise send a request twice more after a 5xx.
 _NO_RETRY = {"X-Should-Retry": "false"}
 
@@ -37,7 +41,9 @@ class Exchange:
         send: Send,
         client_timeout: float,
         buffers: Buffers | None = None,
+        unsent: Callable[[], int] = lambda: 0,
     ) -> None:
+        self._unsent = unsent
         self.status = 500
         self._route, self._receive, self._send = route, receive, send
         self._client_timeout = client_timeout
@@ -134,12 +140,20 @@ class Exchange:
                 await self._begin(engine, response)
             self.status = failure or self.status
             await self._pass_on(data)
-            if self._holding.size:
-                await self._pass_on(b"")  # Returns once the client has taken a large event.
-                self._holding.resize(0)
+            if self._unsent() > _BEHIND or self._holding.size:
+                await self._await_reader(len(data))
         if not self._answering:
             await self._begin(engine, response)
         return whole.pending
+
+    async def _await_reader(self, size: int) -> None:
+        piling = _LAGGING * (self._unsent() > _BEHIND)
+        try:
+            self._holding.resize(max(self._holding.size, size + piling))
+        except ApiError:
+            raise ClientDisconnect from None  # It would not read an error either.
+        await self._pass_on(b"")  # Returns once the client has caught up.
+        self._holding.resize(0)
 
     async def _pass_on(self, data: bytes) -> None:
         self._blocked_since = time.monotonic()

@@ -10,11 +10,12 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from draftgate.config.schema import Server
 from draftgate.gateway.buffers import Buffers, Holding
-from draftgate.gateway.errors import ApiError
+from draftgate.gateway.errors import ApiError, unavailable
 
 # Past this many queued requests a connection is closed after its answers, and HTTP has the client
 # send the rest again.
 _PIPELINED = 64
+_HEADS_SHARE, _USUAL_HEAD = 16, 2**13
 
 
 async def hang_up(scope: Scope) -> None:
@@ -39,7 +40,7 @@ class _Bounded(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._end_head()
-        self._holding.resize(0)
+        self._hold(0)
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -95,7 +96,7 @@ class _Bounded(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         if self._head_bytes is None:
-            self._holding.resize(0)
+            self._hold(0)
         if not self.pipeline and self.transport.get_write_buffer_size():
             self._await_head()  # A close would wait for ever for a client that does not read.
         super().on_response_complete()
@@ -127,8 +128,18 @@ class _Bounded(HttpToolsProtocol):
                 f"The headers exceed h11_max_incomplete_event_size ({limit}). "
                 "Send less or raise it.",
             )
-        self._holding.resize(max(size, self._holding.size))
+        self._hold(max(size, self._holding.size))
         self._await_head()
+
+    def _hold(self, size: int) -> None:
+        """Clients with no key must leave room for those with one."""
+        buffers, more = self.buffers, size - self._holding.size
+        share = max(buffers.limit // _HEADS_SHARE, self.settings.h11_max_incomplete_event_size)
+        if more > 0 and size > _USUAL_HEAD and buffers.unchecked + more > share:
+            message = "Unfinished headers fill their share of max_buffered_bytes. Try again."
+            raise unavailable("buffers_full", message, 2)
+        self._holding.resize(size)
+        buffers.unchecked += more
 
     def _refuse(self, error: ApiError) -> None:
         self.logger.warning("Refused a request: %s", error)

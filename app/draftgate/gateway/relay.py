@@ -56,9 +56,13 @@ class Relay:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         limits, state = self._fleet.config.server, scope["state"]
-        exchange = Exchange(self._route, receive, send, limits.client_timeout, self._buffers)
+        unsent = state["transport"].get_write_buffer_size if "transport" in state else lambda: 0
+        exchange = Exchange(
+            self._route, receive, send, limits.client_timeout, self._buffers, unsent
+        )
         try:
-            with Holding(self._buffers, "body") as holding:
+            with Holding(self._buffers, "head") as head, Holding(self._buffers, "body") as holding:
+                head.resize(sum(len(name) + len(value) for name, value in scope["headers"]))
                 await self._relay(scope, receive, exchange, holding)
         except ApiError as error:
             _free_frames(error)

@@ -9,12 +9,12 @@ from collections.abc import AsyncIterator, Hashable, Iterator
 from dataclasses import dataclass
 
 from draftgate.supervisor.process import EngineProcess
-from draftgate.supervisor.suspects import ON_TRIAL, Suspects
+from draftgate.supervisor.suspects import Suspects
 
-# For at most this long after a restart, the suspects have the engine to themselves, one at a time.
-_SINGLE_FILE_SECONDS = 5
 # A request may do its harm after its client has left.
 _AFTERLIFE_SECONDS = 10
+# Ends the tries of a request that no trial can convict.
+_MOST_FAILURES = 8
 
 
 @dataclass
@@ -53,6 +53,7 @@ class Ticket:
         self.engine: EngineProcess | None = None
         self.answered = False
         self.convicted = False
+        self.failures = 0
         self._scope: asyncio.Timeout | None = None
         self._reason: Reason | None = None
 
@@ -92,10 +93,9 @@ class Gate:
         self._last_engine: EngineProcess | None = None
         self._entered: dict[Ticket, float] = {}
         self._abandoned: deque[tuple[Hashable, float]] = deque(maxlen=limit)
-        self._repeated: bool | None = None
-        """Of the last engine's failure, once it is noted."""
-        self._single_file_until = 0.0
-        self._turn: Ticket | None = None
+        self._failure_is_noted = False
+        self._trial = self._suspects.trial(())
+        self._turn_ends = 0.0
 
     @property
     def in_flight(self) -> int:
@@ -113,15 +113,16 @@ class Gate:
         if (last := self._last_engine) and engine is not last:
             now = time.monotonic()
             self._suspects.resume(now, same_drafter=engine.drafter == last.drafter)
-            self._single_file_until = now + _SINGLE_FILE_SECONDS
+            self._trial = self._suspects.trial([ticket.key for ticket in self._tickets])
+            self._turn_ends = now + self._trial.turn
             self._abandoned.clear()
-        self._last_engine, self._repeated, self._turn = engine, None, None
+        self._last_engine, self._failure_is_noted = engine, False
         self._change(engine, None)
 
-    def failed_as_before(self) -> bool:
-        """Whether the engine that has just failed held a request that an earlier one died with."""
+    def failure_series(self) -> int:
+        """The same as for the failure before, if one request could explain both."""
         self._note_failure()
-        return bool(self._repeated)
+        return self._suspects.series
 
     def hold(self) -> None:
         self._change(None, None)
@@ -165,7 +166,7 @@ class Gate:
         while True:
             self._note_failure()
             seconds = self._suspects.refused_for(ticket.key, time.monotonic())
-            if seconds or ticket.convicted:
+            if seconds or ticket.convicted or ticket.failures >= _MOST_FAILURES:
                 raise Quarantined(seconds, tried=again)
             if not self.is_open:
                 await self._wait_until_open()
@@ -178,22 +179,19 @@ class Gate:
         return self._engine
 
     def _may_enter(self, ticket: Ticket) -> bool:
-        """Those on trial always go one at a time, so that a failure points to one of them."""
-        now, suspects = time.monotonic(), self._suspects
-        single_file = now < self._single_file_until
-        if not single_file and suspects.strikes(ticket.key, now) < ON_TRIAL:
-            return True
-        fewest = 1 if single_file else ON_TRIAL
-
-        def is_due(each: Ticket) -> bool:
-            return each in self._tickets and suspects.strikes(each.key, now) >= fewest
-
-        if not (self._turn and is_due(self._turn)):
-            due = filter(is_due, self._tickets)
-            self._turn = max(due, key=lambda each: suspects.likelihood(each.key, now), default=None)
-        if not self._turn:
-            self._single_file_until = 0
-        return self._turn in (ticket, None)
+        now, trial = time.monotonic(), self._trial
+        while trial.groups:
+            present = any(each.key in trial.groups[0] for each in self._tickets)
+            if present and now < self._turn_ends:
+                return ticket.key in trial.groups[0]
+            if not trial.clears:
+                del trial.groups[: None if now >= self._turn_ends else 1]
+                continue
+            for key in trial.groups.pop(0):
+                if present:
+                    self._suspects.acquit(key)
+            self._turn_ends = now + trial.turn
+        return True
 
     def _leave(self, ticket: Ticket) -> None:
         if not ticket.answered:
@@ -206,15 +204,18 @@ class Gate:
 
     def _note_failure(self) -> None:
         """Once, by whoever comes first: a request may see a failure before the supervisor does."""
-        if self._repeated is not None or not (self._last_engine and self._last_engine.fault.done()):
+        if self._failure_is_noted or not (self._last_engine and self._last_engine.fault.done()):
             return
-        now = time.monotonic()
+        self._failure_is_noted, now = True, time.monotonic()
         held = {key: left for key, left in self._abandoned if now - left < _AFTERLIFE_SECONDS}
         held |= {ticket.key: entered for ticket, entered in self._entered.items()}
-        self._repeated = any(self._suspects.strikes(key, now) for key in held)
-        culprit = self._suspects.failed(held, now)
+        # A copy that its client sent anew was not there for a trial. One on trial is among the
+        # cleared alone.
+        exposed = {ticket.key for ticket in self._entered if not ticket.failures}
+        exposed |= self._trial.groups[0] if self._trial.groups and self._trial.clears else set()
+        culprit = self._suspects.failed(held, now, exposed)
         for ticket in self._entered:
-            ticket.convicted = ticket.key == culprit
+            ticket.convicted, ticket.failures = ticket.key == culprit, ticket.failures + 1
         self._entered.clear()
 
     async def _wait_until_open(self) -> None:

@@ -61,7 +61,8 @@ class Supervisor:
         self._starter = starter
         self._started: Started | None = None
         self._swap_asked = asyncio.Event()
-        self._failures = 0
+        self._failures = self._series = 0
+        self._excused_series: int | None = None
         self._ready_since = 0.0
 
     @property
@@ -198,9 +199,14 @@ class Supervisor:
         self._become("restarting")
         self.gate.hold()
         if time.monotonic() - self._ready_since >= self._starter.policy.steady_after:
-            self._failures = 0
-        # The failures of one request count once, so that it cannot cost the model its drafter.
-        self._failures += not self.gate.failed_as_before()
+            self._failures, self._excused_series = 0, None
+        # One request's failures count once, so that it cannot cost the model its drafter. A
+        # second's all count, or a drafter that fails under load would seldom be dropped.
+        before, self._series = self._series, self.gate.failure_series()
+        if before == self._series and self._excused_series in (None, self._series):
+            self._excused_series = self._series
+        else:
+            self._failures += 1
         await self._stop(engine)
         await self._bring_back(engine.fault.result().reason)
 

@@ -1,12 +1,30 @@
 """Which request kills the engine, worked out from those that it held at each failure."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
 
 # Seconds of service after which a failure that nothing explained is forgotten.
 _MEMORY = 600
-ON_TRIAL = 2
-"""With this many strikes, a request's next failure convicts it, whoever else is in the engine."""
+_FIRST_TRIAL_SECONDS, _TRIAL_SECONDS = 5, 60
+
+
+@dataclass
+class _Record:
+    failures: int = 0
+    fuse: float = math.inf
+    """The shortest time from its entry to a failure. A killer needs no longer."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Groups that enter a new engine in turn, before any other request."""
+
+    groups: list[set[Hashable]]
+    turn: float
+    """Seconds after which the next group enters, if this one is still there."""
+    clears: bool
+    """Whether a group that outlasts its turn is innocent. If not, the trial ends with that turn."""
 
 
 class Suspects:
@@ -14,43 +32,66 @@ class Suspects:
 
     def __init__(self, quarantine: float) -> None:
         self._quarantine = quarantine
-        self._unexplained: list[dict[Hashable, float]] = []
+        self._records: dict[Hashable, _Record] = {}
         self._forget_at = math.inf
         self._refused_until: dict[Hashable, float] = {}
-
-    def strikes(self, key: Hashable, now: float) -> int:
-        if key in self._refused_until:
-            return ON_TRIAL
-        if now >= self._forget_at:
-            self._unexplained.clear()
-        return sum(key in failure for failure in self._unexplained)
-
-    def likelihood(self, key: Hashable, now: float) -> tuple[int, float]:
-        """Among equals, the likeliest killer is the one that came last before the failure."""
-        entered = next((failure[key] for failure in self._unexplained if key in failure), math.inf)
-        return self.strikes(key, now), entered
+        self._in_every_failure: set[Hashable] = set()
+        self.series = 0
+        """Stays the same for as long as one request could explain every failure."""
 
     def refused_for(self, key: Hashable, now: float) -> float:
         """Seconds of quarantine left."""
         return max(0, min(self._quarantine, self._refused_until.get(key, now) - now))
 
-    def failed(self, held: dict[Hashable, float], now: float) -> Hashable | None:
-        """Takes the requests in the engine, with when each entered. Gives the one convicted."""
-        enough = 1 if len(held) == 1 else ON_TRIAL
-        accused = [key for key in held if self.strikes(key, now) >= enough]
-        self._unexplained.append(held)
+    def failed(
+        self, held: dict[Hashable, float], now: float, exposed: Collection[Hashable] = ()
+    ) -> Hashable | None:
+        """Takes the requests in the engine, with when each entered. Gives the one convicted.
+
+        `exposed` are those whose company is no excuse.
+        """
+        if now >= self._forget_at:
+            self._records.clear()
         self._forget_at = math.inf
+        self._in_every_failure &= held.keys()
+        if not self._in_every_failure:
+            self._in_every_failure, self.series = set(held), self.series + 1
+        for key, entered in held.items():
+            record = self._records.setdefault(key, _Record())
+            record.failures, record.fuse = record.failures + 1, min(record.fuse, now - entered)
+        accused = [
+            key
+            for key in held
+            if key in self._refused_until
+            or self._records[key].failures >= (2 if len(held) == 1 else 3)
+        ]
         if len(accused) != 1:
             return None
-        # That clears the others of every failure that it had a part in.
-        self._unexplained = [each for each in self._unexplained if accused[0] not in each]
-        self._refused_until[accused[0]] = math.inf
-        return accused[0]
+        [key] = accused
+        if len(held) > 1 and key not in exposed and key not in self._refused_until:
+            return None
+        for each in held:
+            del self._records[each]
+        self._in_every_failure, self._refused_until[key] = {key}, math.inf
+        return key
+
+    def trial(self, waiting: Collection[Hashable]) -> Trial:
+        """The likeliest killer goes first: the one that came last before a failure."""
+        records = {key: self._records[key] for key in waiting if key in self._records}
+        most = max((record.failures for record in records.values()), default=0)
+        keys = [key for key, record in records.items() if record.failures == most]
+        keys.sort(key=lambda key: records[key].fuse)
+        turn = 1 + 1.5 * records[keys[-1]].fuse if keys else 0
+        if most < 2 or turn > _TRIAL_SECONDS:
+            return Trial([{key} for key in keys], _FIRST_TRIAL_SECONDS, clears=False)
+        size = math.ceil(len(keys) / max(2, _TRIAL_SECONDS // turn))
+        groups = [set(keys[start : start + size]) for start in range(0, len(keys), size)]
+        return Trial(groups, turn, clears=True)
 
     def acquit(self, key: Hashable) -> None:
         self._refused_until.pop(key, None)
-        for failure in self._unexplained:
-            failure.pop(key, None)
+        self._records.pop(key, None)
+        self._in_every_failure.discard(key)
 
     def resume(self, now: float, *, same_drafter: bool) -> None:
         """The clocks run from here, since a restart may take longer than they do."""
