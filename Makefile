@@ -45,6 +45,7 @@ lint: setup
 bench: setup
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.sizes
+	$(BIN)/python -m benchmarks.prompt_files
 	$(BIN)/python -m benchmarks.serving
 
 bench-auto: setup

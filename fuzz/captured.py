@@ -34,7 +34,7 @@ def check(data: bytes, folder: Path) -> None:
     file = folder / "traffic.jsonl"
     file.write_bytes(_GOOD + stretch(data) + b"\n" + _GOOD)
     # The real conversion is vLLM's, in a process of its own.
-    with mock.patch.object(captured, "_convert", lambda requests, _: [b for _, b in requests]):
+    with mock.patch.object(captured, "as_chats", lambda requests, _: [b for _, b in requests]):
         sample = load_sample(file, captured.Audience(("m",), ("lora",)), size=10**6)
     assert_usable(sample)
     assert sum(prompt.content == "good" for prompt in sample.prompts) >= 2

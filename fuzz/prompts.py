@@ -5,8 +5,10 @@ import gzip
 import io
 import json
 from pathlib import Path
+from unittest import mock
 
 from draftgate.errors import ConfigError
+from draftgate.workloads import prompts as reading
 from draftgate.workloads.prompt_records import PROMPT_FIELDS
 from draftgate.workloads.prompts import Sample, load_prompts
 from fuzz import assert_ours, stretch
@@ -21,6 +23,8 @@ SEEDS = [
     b'\0~1{"body":~{"text":"a","system":"s"}~1}~',
     b'\1Title\nPrompt;Max Tokens;stop\n"a\n""b""";5;["x"]\nc;;~1[~\n',
     b'\1messages\n"%b"\n' % _CHAT.replace(b'"', b'""'),
+    b'\0{"question":[[{"role":"user","content":"q"}]],"function":[{"name":"f","parameters":{}}]}',
+    b'\0{"call_type":"acompletion","messages":"{}","proxy_server_request":{"input":"a"}}',
     b"\2one\r\ntwo\n",
     b'\2```json\n{"prompts":["a","b"]}\n```\n',
     b"\2" + "prompt\ttemperature\né\t0,7\n".encode("utf-16"),
@@ -44,7 +48,9 @@ def check(data: bytes, folder: Path) -> None:
     file = folder / _NAMES[kind]
     file.write_bytes(content)
     try:
-        prompts = load_prompts(file)
+        # The real conversion is vLLM's, in a process of its own.
+        with mock.patch.object(reading, "as_chats", lambda requests, _: [None] * len(requests)):
+            prompts = reading.load_sample(file).prompts
     except ConfigError as error:
         assert_ours(error)
         assert str(file) in str(error)

@@ -228,6 +228,17 @@ def test_a_large_body_that_asks_for_http2_is_answered(gateway):
     wait_for(lambda: gateway.metrics().get("draftgate_buffered_bytes") == 0)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_that_a_stop_string_ends_has_its_acceptance(gateway, stream):
+    body = {"model": "tiny", "prompt": "abc", "max_tokens": 40, "temperature": 0}
+    body |= {"stop": greedy_text("abc", 12)[-2:], "stream": stream}
+    body |= {"stream_options": {"include_usage": True}} if stream else {}
+    response = gateway.http.post("/v1/completions", json=body)
+    *_, last = logprobs.events(response) if stream else [response.json()]
+    assert last["usage"]["completion_tokens"] < 20
+    assert last["metrics"]["speculative_decoding"]["mean_acceptance_length"] > 1
+
+
 def assert_soft_logprobs(found, letters):
     """From the second position on, where the letter before is known."""
     assert len(found) > 1

@@ -160,6 +160,19 @@ def test_a_request_of_each_route_replays_with_the_same_prompt_on_the_same_model(
         assert output.text[1:] == greedy_text(output.text[0], tokens - 1)
 
 
+def test_a_prompt_file_of_those_requests_gives_what_their_replay_does(replayed, tmp_path):
+    stored = {"input": "And?", "previous_response_id": "resp_1"}
+    rows = [{"url": "/v1/responses", "body": REQUESTS[8][1]}, REQUESTS[9][1], stored]
+    (file := tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    sample = load_sample(file)
+    assert sample.total == 2 and "1 that continue a stored response" in sample.notes[0]
+    for prompt in sample.prompts:
+        wanted = replayed[prompt.settings["max_tokens"]][1].body
+        messages = [{k: v for k, v in m.items() if v is not None} for m in wanted["messages"]]
+        assert (prompt.content, prompt.settings["tools"]) == (messages, wanted["tools"])
+        assert prompt.settings.get("stop") == wanted.get("stop")
+
+
 def test_tune_runs_the_folder_with_its_adapter_and_tools_and_captures_nothing(
     config, replayed, tmp_path
 ):

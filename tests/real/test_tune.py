@@ -27,14 +27,17 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tune")
     drafters = {
         # The fit check lets it pass, and vLLM refuses it.
-        "broken": {"method": "ngram", "engine": {"no_such_option": 1}},
+        "broken": {"method": "ngram", "engine": {"attention_config": {"no_such_option": 1}}},
         "eagle": FIVE["eagle3"].drafter(engine={"max_num_seqs": 8}),
     }
     model = FIVE["eagle3"].model() | {"drafter": "broken", "drafters": drafters}
+    model["engine"] = model["engine"] | {"override_generation_config": {"min_p": 0.1}}
     config = {"models": {"team/tiny": model, "other": {"model": str(checkpoint("soft_target"))}}}
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     (folder / "config.yaml").chmod(0o600)
-    (folder / "prompts.txt").write_text("\n".join([*PROMPTS, TOO_LONG]))
+    # vLLM 0.32 refuses these beside a drafter.
+    rows = ({"prompt": text, "min_p": 0.1, "logit_bias": {"0": 1}} for text in [*PROMPTS, TOO_LONG])
+    (folder / "prompts.txt").write_text("\n".join(map(json.dumps, rows)))
     words = (
         "-m draftgate tune --config config.yaml --only team/tiny --prompts prompts.txt --raw "
         f"--out out --lengths 1,3 --concurrency 1,2 --repeats 2 --max-tokens {MAX_TOKENS} "
@@ -133,6 +136,15 @@ def test_a_drafter_that_cannot_start_is_reported_and_the_rest_go_on(run):
 
 def test_a_prompt_that_does_not_fit_is_left_out_by_name(run):
     assert "1 of 5 prompts are left out, such as line 5" in run.second.stdout
+
+
+def test_settings_that_vllm_refuses_beside_a_drafter_are_left_out_for_every_arm(run, confirmed):
+    for words in ("5 of the prompts set min_p", "set logit_bias", "_config sets min_p"):
+        assert words in run.second.stdout
+    assert "Read 5 prompts in prompts.txt, from `prompt`. The first, at line 1" in run.progress
+    model = yaml.safe_load((confirmed.out / "draftgate.yaml").read_text())["models"]["team/tiny"]
+    engines = model["engine"], model["drafters"]["eagle"]["engine"]
+    assert [engine["override_generation_config"]["min_p"] for engine in engines] == [0.1, 0]
 
 
 def test_the_results_name_the_software_and_the_options_that_differ(run):

@@ -11,6 +11,7 @@ TEXT = SIZES | {"num_hidden_layers": DEPTH}
 HEAD = SIZES | {"model_type": "llama", "num_hidden_layers": 1, "eos_token_id": 7}
 
 TARGET = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", **TEXT}
+MIMO = TARGET | {"architectures": ["MiMoForCausalLM"], "model_type": "qwen2"}
 GEMMA = {"model_type": "gemma4", "text_config": TEXT, "vision_config": {"hidden_size": 16}}
 WITH_MTP = {"model_type": "qwen3_5", "text_config": TEXT | {"mtp_num_hidden_layers": 1}}
 
@@ -132,3 +133,7 @@ def only(result, level):
     """The message of the only finding, which must be of this level."""
     assert [finding.level for finding in result.findings] == [level], result.findings
     return result.findings[0].message
+
+
+def as_if_installed(monkeypatch, version):
+    monkeypatch.setattr("draftgate.config.facts._installed", lambda _: version)

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from draftgate.cli.main import main
+from draftgate.config.facts import judge_for
 from tests.unit.checkpoints import BODY, DFLASH, EAGLE3, FC, TARGET, write
 
 
@@ -22,6 +23,7 @@ def test_a_checkpoint_alone_is_enough(capsys):
         "target",
         "  dflash: fits. dflash from block, length auto among 0, 3, 7, 11, 15 (default 15)",
         "",
+        f"Judged by {judge_for({})}.",
         "0 errors, 0 warnings",
     ]
 

@@ -15,6 +15,7 @@ from tests.unit.checkpoints import (
     FC,
     GEMMA,
     HEAD,
+    MIMO,
     TARGET,
     TEXT,
     WIDTH,
@@ -166,8 +167,11 @@ def test_guessed_taps_that_collide_are_an_error(folder):
         (EAGLE3 | {"max_position_embeddings": 2048}, {}, "2048 tokens, and the target's is 8192"),
         (EAGLE3, {"engine": {"max_model_len": "16K"}}, "the target's is 16384"),
         (EAGLE3 | {"vocab_size": 1024}, {}, "1024 tokens of vocabulary"),
-        (EAGLE3, {"rejection_sample_method": "fly"}, "lossy"),
-        (EAGLE3, {"rejection_sample_method": "synthetic"}, "lossy"),
+        (
+            EAGLE3,
+            {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": 2},
+            "lossy",
+        ),
         (speculators("eagle3", verifier="org/Target-Instruct"), {}, "for org/Target-Instruct"),
         (DFLASH, {"num_speculative_tokens": 16}, "16 is beyond the 15"),
         (DSPARK, {"candidate_lengths": [0, 3, 11]}, "11 is beyond the 7"),
@@ -214,8 +218,8 @@ def test_a_draft_model_needs_the_vocabulary_but_not_the_width(folder):
     ("config", "tensor"),
     [
         (WITH_MTP, "mtp.fc.weight"),
-        (TARGET | {"num_nextn_predict_layers": 1}, "model.mtp_layers.0.input_proj.weight"),
-        (TARGET | {"num_nextn_predict_layers": 1}, "model.layers.12.enorm.weight"),
+        (MIMO | {"num_nextn_predict_layers": 1}, "model.mtp_layers.0.input_proj.weight"),
+        (MIMO | {"num_nextn_predict_layers": 1}, "model.layers.12.enorm.weight"),
         (TARGET | {"model_type": "qwen3_next"}, "mtp.norm.weight"),
     ],
 )

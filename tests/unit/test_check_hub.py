@@ -12,6 +12,7 @@ from tests.unit.checkpoints import (
     FC,
     TARGET,
     WITH_MTP,
+    as_if_installed,
     header,
     only,
     plan,
@@ -158,7 +159,8 @@ def test_the_cache_stands_in_for_a_failing_hub_but_not_for_a_working_one(hub, tm
     assert "takes 128" in only(plan("org/target", DRAFT), "error")
 
 
-def test_a_subfolder_on_the_hub_is_read_and_left_for_vllm_to_fetch(hub):
+def test_a_subfolder_on_the_hub_is_read_and_left_for_vllm_to_fetch(hub, monkeypatch):
+    as_if_installed(monkeypatch, "0.35.0")
     hub.publish("org/target", DFLASH, FC, folder="draft/")
     result = plan("org/target", {"subfolder": "draft"})
     assert result.speculation.vllm_config == {"method": "dflash", "subfolder": "draft"}

@@ -64,7 +64,9 @@ def test_a_flag_that_would_not_reach_the_engine_as_written_is_refused(line, caus
     ids=short,
 )
 def test_so_is_an_option_in_a_file(tmp_path, value, cause):
-    (file := tmp_path / "c.yaml").write_text(f"models:\n  m: {{model: m, engine: {{x: {value}}}}}")
+    (file := tmp_path / "c.yaml").write_text(
+        f"models:\n  m: {{model: m, engine: {{x.y: {value}}}}}"
+    )
     with pytest.raises(ConfigError, match=f"line 2: .*--x .*{cause}"):
         load([], {}, file)
 

@@ -10,8 +10,10 @@ from tests.unit.checkpoints import (
     EAGLE3,
     FC,
     GEMMA,
+    MIMO,
     TARGET,
     WITH_MTP,
+    as_if_installed,
     only,
     plan,
     plan_pair,
@@ -72,7 +74,7 @@ def test_declared_lengths_win(target, settings, default, candidates):
 
 @pytest.mark.parametrize(("length", "fits"), [("auto", True), (2, True), (4, False), (6, True)])
 def test_a_length_above_several_mtp_layers_must_be_their_multiple(folder, length, fits):
-    target = write(folder, TARGET | {"num_nextn_predict_layers": 3}, MTP)
+    target = write(folder, MIMO | {"num_nextn_predict_layers": 3}, MTP)
     result = plan(target, {"method": "mtp", "num_speculative_tokens": length})
     assert result.findings == () if fits else "Use 3 or 6" in only(result, "error")
 
@@ -90,7 +92,8 @@ def test_a_window_the_wrong_way_round_is_an_error(target):
     assert "is 5, above prompt_lookup_max, 3" in only(result, "error")
 
 
-def test_a_null_length_is_left_to_vllm_and_is_an_error_where_vllm_has_none(target):
+def test_a_null_length_is_left_to_vllm_and_is_an_error_where_vllm_has_none(target, monkeypatch):
+    as_if_installed(monkeypatch, "0.35.0")
     suffix = plan(target, {"method": "suffix", "num_speculative_tokens": None})
     assert (suffix.findings, suffix.speculation.length) == ((), None)
     ngram = plan(target, {"method": "ngram", "num_speculative_tokens": None})

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from draftgate.cli import arguments
 from draftgate.config.load import load
-from draftgate.config.schema import Config
+from draftgate.config.schema import Config, Model
 from draftgate.errors import ConfigError
 from draftgate.tuning.arms import holds_secret
 from draftgate.tuning.folder import CONFIG
@@ -28,9 +28,17 @@ def whole_config(parser: argparse.ArgumentParser, argv: list[str], config: Confi
     file = args.config.expanduser() if args.config else None
     if file and file.resolve() == (args.out / CONFIG).resolve():
         raise ConfigError(f"--out would overwrite your config, {file}. Choose another")
-    whole = _with_other_models(config.model_copy(update={"server": loaded.config.server}), file)
+    models = {name: _as_given(m, loaded.config.models[name]) for name, m in config.models.items()}
+    config = config.model_copy(update={"server": loaded.config.server, "models": models})
+    whole = _with_other_models(config, file)
     private = holds_secret(whole) or (file is not None and not file.stat().st_mode & stat.S_IROTH)
     return Whole(whole, private, f"draftgate serve --config {shlex.quote(str(args.out / CONFIG))}")
+
+
+def _as_given(measured: Model, given: Model) -> Model:
+    """The user's own options, under the names that the drafters have been given since."""
+    drafters = dict(zip(measured.drafters, given.drafters.values(), strict=True))
+    return given.model_copy(update={"drafter": measured.drafter, "drafters": drafters})
 
 
 def _with_other_models(config: Config, file: Path | None) -> Config:

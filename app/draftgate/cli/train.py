@@ -5,9 +5,9 @@ from pathlib import Path
 
 from draftgate import installed
 from draftgate.cli import arguments
+from draftgate.cli.inputs import Inputs
 from draftgate.cli.output import whole_config
 from draftgate.config.fields import method_name
-from draftgate.drafters.resolved import ResolvedModel
 from draftgate.training import verdict
 from draftgate.training.blueprint import METHODS, Blueprint, draw_up, require_trainer
 from draftgate.training.pipeline import ANSWER_TOKENS, ON_CPU, ON_GPU, Pipeline
@@ -15,7 +15,7 @@ from draftgate.training.report import render_training
 from draftgate.training.split import Split, split
 from draftgate.training.workspace import DEFAULT_CAP, DRAFTER, Record, Workspace
 from draftgate.tuning import options
-from draftgate.tuning.arms import digest, resolve_subject
+from draftgate.tuning.arms import digest
 from draftgate.tuning.folder import CONFIG, REPORT, open_folder
 from draftgate.tuning.options import number
 from draftgate.tuning.progress import printable, say
@@ -23,7 +23,6 @@ from draftgate.tuning.ranking import disqualification
 from draftgate.tuning.run import winning_config
 from draftgate.tuning.terminal import tune_table
 from draftgate.workloads.captured import is_captured
-from draftgate.workloads.prompts import audience_of, load_sample
 
 _MOST_PROMPTS = 200_000
 
@@ -32,12 +31,13 @@ def run(argv: list[str]) -> int:
     args, loaded = arguments.parse(_parser(), argv)
     installed.require_vllm()
     require_trainer()
-    resolved, subject = resolve_subject(loaded.config)
+    inputs = Inputs(args, loaded.config)
+    resolved, subject = inputs.resolved, inputs.subject
     whole = whole_config(_parser(), argv, resolved.config)
     blueprint = draw_up(subject.name, subject.model, args.method, args.start)
     with open_folder(args.out) as folder:
         workspace = Workspace(folder)
-        record, prompts = _begin_or_resume(args, subject, blueprint, workspace)
+        record, prompts = _begin_or_resume(args, inputs, blueprint, workspace)
         pipeline = Pipeline(args, resolved.config, blueprint, record, workspace)
         try:
             results = pipeline.run(prompts)
@@ -56,12 +56,12 @@ def run(argv: list[str]) -> int:
 
 
 def _begin_or_resume(
-    args: argparse.Namespace, subject: ResolvedModel, blueprint: Blueprint, workspace: Workspace
+    args: argparse.Namespace, inputs: Inputs, blueprint: Blueprint, workspace: Workspace
 ) -> tuple[Record, Split]:
-    audience = audience_of(subject.name, subject.model)
+    subject = inputs.subject
     # Captured traffic keeps growing, so it is known by its place, and read only once.
     growing = is_captured(args.prompts)
-    sample = None if growing else load_sample(args.prompts, audience, _MOST_PROMPTS)
+    sample = None if growing else inputs.read(_MOST_PROMPTS)
     identity = {
         "the model": [subject.model.model, subject.model.engine.get("revision")],
         "the prompts": sample.digest if sample else args.prompts.resolve(),
@@ -73,9 +73,7 @@ def _begin_or_resume(
     if kept := workspace.earlier(record):
         say("Resuming, with the prompts that the run began with.")
         return kept, workspace.prompts()
-    sample = sample or load_sample(args.prompts, audience, _MOST_PROMPTS)
-    for note in sample.notes:
-        say(note)
+    sample = inputs.present(sample or inputs.read(_MOST_PROMPTS))
     prompts = split(sample.prompts)
     workspace.cap(blueprint, args.max_disk_gb)
     record.aside, record.prompts = len(prompts.aside), len(prompts.training)

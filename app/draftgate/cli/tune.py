@@ -3,32 +3,33 @@
 import argparse
 
 from draftgate.cli import arguments
+from draftgate.cli.inputs import Inputs
 from draftgate.cli.output import whole_config
 from draftgate.errors import ConfigError
 from draftgate.tuning import confirmation, options
-from draftgate.tuning.arms import resolve_subject
 from draftgate.tuning.folder import CONFIG, REPORT, RESULTS, open_folder
 from draftgate.tuning.progress import say
 from draftgate.tuning.report import render_report
 from draftgate.tuning.run import measure, plan_results, winning_config
 from draftgate.tuning.terminal import tune_table
-from draftgate.workloads.prompts import BUILT_IN_WARNING, audience_of, load_sample
+from draftgate.workloads.prompts import BUILT_IN_WARNING
 
 
 def run(argv: list[str]) -> int:
     args, loaded = arguments.parse(_parser(), argv)
-    resolved, subject = resolve_subject(loaded.config)
-    config, model = resolved.config, subject.model
+    inputs = Inputs(args, loaded.config)
+    config, model = inputs.resolved.config, inputs.subject.model
     if not model.drafters:
         raise ConfigError(
             "there is no drafter to measure. Declare some under `drafters:`, or add --drafter "
             f"ngram or --spec-model ID. `draftgate recipes {model.model}` lists published ones"
         )
     whole = whole_config(_parser(), argv, config)
-    sample = load_sample(args.prompts, audience_of(subject.name, model))
-    for note in sample.notes if sample.source else [f"Warning: {BUILT_IN_WARNING}"]:
-        say(note)
-    planned = plan_results(args, subject, sample)
+    as_read = inputs.read()
+    sample = inputs.present(as_read)
+    if not sample.source:
+        say(f"Warning: {BUILT_IN_WARNING}")
+    planned = plan_results(args, inputs.subject, as_read)
     with open_folder(args.out) as folder:
         try:
             results = measure(config, sample, planned, folder)

@@ -7,10 +7,11 @@ import tempfile
 from pathlib import Path
 
 from draftgate.cli import arguments
+from draftgate.cli.inputs import Inputs
 from draftgate.config.schema import NONE, Config
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.tuning import machine, options, verification
-from draftgate.tuning.arms import alone, only_model, resolve_subject
+from draftgate.tuning.arms import alone, only_model
 from draftgate.tuning.options import ON_CPU, ON_GPU, number
 from draftgate.tuning.progress import say
 from draftgate.tuning.results import Verification
@@ -18,20 +19,18 @@ from draftgate.tuning.serving import log_path, served
 from draftgate.tuning.terminal import verify_table
 from draftgate.workloads.client import Client
 from draftgate.workloads.prompt_records import Prompt
-from draftgate.workloads.prompts import audience_of, load_sample
 from draftgate.workloads.traffic import Defaults, screen
 
 
 def run(argv: list[str]) -> int:
     args, loaded = arguments.parse(_parser(), argv)
-    resolved, subject = resolve_subject(loaded.config)
+    inputs = Inputs(args, loaded.config)
+    resolved, subject = inputs.resolved, inputs.subject
     name, model = subject.name, subject.model
     if model.drafter == NONE:
         choices = ", ".join(model.drafters) or "a method, such as ngram"
         raise ConfigError(f"no drafter is selected. Add --spec-model ID, or --drafter: {choices}")
-    sample = load_sample(args.prompts, audience_of(name, model))
-    for note in sample.notes:
-        say(note)
+    sample = inputs.present(inputs.read())
     # Known now, this spares the wait for the baseline.
     if errors := subject.plans[model.drafter].errors:
         raise DraftgateError("\n".join(map(str, errors)))

@@ -42,8 +42,8 @@ def _faults(
     place = ("models", name)
     yield from in_options((*place, "engine"), model.engine, judge_for(model.env))
     for drafter, declared in model.drafters.items():
-        judge, inner = judge_for(model.environment(drafter)), (*place, "drafters", drafter)
-        inner = inner if document.has(inner) else (*place, "drafter")
+        judge, named = judge_for(model.environment(drafter)), (*place, "drafters", drafter)
+        inner: Place = named if document.has(named) else (*place, "drafter")
         # A drafter for another version may be declared, as long as it is not selected.
         options = {k: v for k, v in declared.engine.items() if not _is_elsewhere(k, judge)}
         yield from in_options((*inner, "engine"), options, judge)

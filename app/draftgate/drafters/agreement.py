@@ -57,8 +57,19 @@ def check_agreement(resolved: Resolution, judge: Judge, report: Report) -> None:
         _check_head(draft, resolved.method, judge, report)
     if target and draft and describe(method).taps and formats.uses_taps(draft):
         _check_states(target, resolved, judge, report)
+    if target:
+        ranks = option_count(resolved.engine, "tensor_parallel_size", 1)
+        _check_split(target, ranks, "Change tensor_parallel_size", report)
     if draft:
         _check_sizes(resolved, draft, report)
+
+
+def _check_split(checkpoint: Checkpoint, ranks: int, remedy: str, report: Report) -> None:
+    if (heads := checkpoint.count("num_attention_heads")) and ranks > 0 and heads % ranks:
+        report.error(
+            f"the {heads} attention heads of {checkpoint.source} cannot be split over {ranks} "
+            f"GPUs. {remedy}."
+        )
 
 
 def _check_suffix(resolved: Resolution, judge: Judge, report: Report) -> None:
@@ -122,8 +133,8 @@ def _check_states(target: Checkpoint, resolved: Resolution, judge: Judge, report
         refuse(
             judge,
             report,
-            f"in {judge.name}, {target.architecture} gives no hidden states to a "
-            f"{describe(resolved.method).title} head, and the start would fail after loading. "
+            f"in {judge.name}, {target.architecture} gives no hidden states to "
+            f"{describe(resolved.method).title}, and the start would fail after loading. "
             "Choose ngram, suffix or a draft model.",
         )
 
@@ -131,14 +142,10 @@ def _check_states(target: Checkpoint, resolved: Resolution, judge: Judge, report
 def _check_sizes(resolved: Resolution, draft: Checkpoint, report: Report) -> None:
     keys, ranks = Settings(resolved.keys), option_count(resolved.engine, "tensor_parallel_size", 1)
     own = keys.count("draft_tensor_parallel_size") or ranks
-    heads = draft.count("num_attention_heads")
     if own not in (1, ranks):
         report.error(
             f"draft_tensor_parallel_size is {own}, but vLLM takes only 1 or the engine's "
             f"tensor_parallel_size, {ranks}. Change it."
         )
-    elif heads and own > 0 and heads % own:
-        report.error(
-            f"the {heads} attention heads of {draft.source} cannot be split over {own} GPUs. Set "
-            "the drafter's draft_tensor_parallel_size to 1, or change tensor_parallel_size."
-        )
+    elif draft is not resolved.target:
+        _check_split(draft, own, "Set the drafter's draft_tensor_parallel_size to 1", report)

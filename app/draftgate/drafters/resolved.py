@@ -74,4 +74,6 @@ def resolve_model(name: str, model: Model, shelf: Shelf | None = None) -> Resolv
     except Unreadable as failure:
         report.unread(failure)
     plans = {each: plan_drafter(name, model, each, shelf) for each in (*model.drafters, NONE)}
-    return ResolvedModel(name, model, MappingProxyType(plans), (*report.findings, *about_engine.findings))
+    return ResolvedModel(
+        name, model, MappingProxyType(plans), (*report.findings, *about_engine.findings)
+    )

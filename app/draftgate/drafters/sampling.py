@@ -22,7 +22,7 @@ def refused_default(model: Model, drafter: str, shelf: Shelf) -> str | None:
     options, env = model.engine_options(drafter), model.environment(drafter)
     if _DEFAULTABLE not in judge_for(env).facts.refused_sampling:
         return None
-    if _DEFAULTABLE in (override := Settings(options).section(_OVERRIDE).values):
+    if _DEFAULTABLE in (override := _override(options)):
         return _OVERRIDE if _is_on(override[_DEFAULTABLE]) else None
     if (chosen := str(options.get("generation_config", "auto"))) == "vllm":
         return None
@@ -51,7 +51,7 @@ def without_refused_default(model: Model, drafter: str = NONE) -> Model:
     """With the default turned off for one drafter's engine, or for every engine of the model."""
 
     def off(options: dict[str, Any]) -> dict[str, Any]:
-        override = {**Settings(options).section(_OVERRIDE).values, _DEFAULTABLE: 0}
+        override = {**_override(options), _DEFAULTABLE: 0}
         return {**options, _OVERRIDE: override}
 
     drafters = {
@@ -62,6 +62,13 @@ def without_refused_default(model: Model, drafter: str = NONE) -> Model:
     }
     engine = off(model.engine) if drafter == NONE else model.engine
     return model.model_copy(update={"engine": engine, "drafters": drafters})
+
+
+def _override(options: dict[str, Any]) -> dict[str, Any]:
+    value = options.get(_OVERRIDE, {})
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(value) if isinstance(value, str) else value)
+    return {}
 
 
 def _is_on(value: object) -> bool:

@@ -57,6 +57,15 @@ def path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def encoding(name: str) -> str:
+    try:
+        b"\xff".decode(name, "replace")
+    except (LookupError, ValueError):
+        message = f"{name!r} is no encoding of text: give one such as utf-8 or cp1252"
+        raise argparse.ArgumentTypeError(message) from None
+    return name
+
+
 def add_shared_flags(parser: argparse.ArgumentParser, *, prompts_required: bool = False) -> None:
     add = parser.add_argument
     add(
@@ -64,8 +73,14 @@ def add_shared_flags(parser: argparse.ArgumentParser, *, prompts_required: bool 
         type=path,
         required=prompts_required,
         metavar="FILE|DIR",
-        help="A folder of captured traffic, JSONL, JSON, an OpenAI batch, ShareGPT, CSV, or one "
-        "prompt a line." + " Default: a small built-in set." * (not prompts_required),
+        help="A folder of captured traffic, JSONL, JSON, CSV, Parquet, or one prompt a line."
+        + " Default: a small built-in set." * (not prompts_required),
+    )
+    add(
+        "--encoding",
+        type=encoding,
+        metavar="NAME",
+        help="The prompt file's, such as cp1252. Default: detected.",
     )
     add("--raw", action="store_true", help="Continue text prompts with no chat template.")
     add(

@@ -6,7 +6,9 @@ from datetime import UTC, datetime
 
 from draftgate.config.dump import to_yaml
 from draftgate.config.schema import NONE, Config
+from draftgate.drafters.checkpoint import Shelf
 from draftgate.drafters.resolved import ResolvedModel
+from draftgate.drafters.sampling import refused_default, without_refused_default
 from draftgate.tuning import confirmation, machine, options
 from draftgate.tuning.arms import arm_for, with_winner
 from draftgate.tuning.folder import Folder
@@ -73,5 +75,7 @@ def winning_config(results: Results, config: Config, command: str) -> str:
     winner = results.recommendation
     assert winner  # `measure` has chosen.
     model = with_winner(config.models[results.name], results.arm(winner.drafter), winner)
+    if winner.drafter != NONE and refused_default(model, winner.drafter, Shelf()):
+        model = without_refused_default(model, winner.drafter)
     config = config.model_copy(update={"models": config.models | {results.name: model}})
     return config_comment(results.name, winner, command) + to_yaml(config)

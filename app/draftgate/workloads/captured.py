@@ -21,7 +21,8 @@ from draftgate.workloads.capture_format import (
     VERSION,
     VERSION_KEY,
 )
-from draftgate.workloads.prompt_records import Prompt, is_too_deep
+from draftgate.workloads.prompt_records import Prompt
+from draftgate.workloads.prompt_values import is_too_deep
 
 _CUT_OFF = "cut off or damaged"
 _COMPLETION_TOKENS = 16  # The API's default.
@@ -82,14 +83,14 @@ def load_traffic(path: Path, audience: Audience, limit: int) -> Traffic:
             skipped[str(reason)] += 1
             unusable += 1
     if not prompts:
-        raise ConfigError(f"no request in {path} can be replayed: {_reasons(skipped)}")
-    notes = [f"Skipped {skipped.total()} of the captured records: {_reasons(skipped)}."]
+        raise ConfigError(f"no request in {path} can be replayed: {reasons(skipped)}")
+    notes = [f"Skipped {skipped.total()} of the captured records: {reasons(skipped)}."]
     if audience.names and model not in audience.names:
         notes.append(f"These requests were captured for another model, {model}.")
     return Traffic(counts[model] - unusable, prompts[:limit], notes[not skipped :])
 
 
-def _reasons(skipped: Counter[str]) -> str:
+def reasons(skipped: Counter[str]) -> str:
     return "; ".join(f"{count} {reason}" for reason, count in skipped.most_common())
 
 
@@ -137,7 +138,7 @@ def _record(place: str, line: bytes) -> _Record:
 def _choose_model(path: Path, found: list[str], audience: Audience, skipped: Counter[str]) -> str:
     """The audience's own, or else the only one there: a fine-tune takes its forerunner's."""
     if not found:
-        but = f" (skipped: {_reasons(skipped)})" if skipped else ""
+        but = f" (skipped: {reasons(skipped)})" if skipped else ""
         raise ConfigError(
             f"{path} holds no captured requests{but}. Serve with --capture-dir and send some, or "
             "name a prompt file"
@@ -155,11 +156,12 @@ def _choose_model(path: Path, found: list[str], audience: Audience, skipped: Cou
 def _in_replay_form(records: list[_Record], env: Mapping[str, str]) -> list[dict[str, Any] | None]:
     """Chats and completions, the two routes that give token ids and logprobs."""
     foreign = [(r.route, r.body) for r in records if r.route in (RESPONSES, MESSAGES)]
-    converted = iter(_convert(foreign, env) if foreign else ())
+    converted = iter(as_chats(foreign, env) if foreign else ())
     return [next(converted) if r.route in (RESPONSES, MESSAGES) else r.body for r in records]
 
 
-def _convert(requests: list[tuple[str, dict[str, Any]]], env: Mapping[str, str]) -> list[Any]:
+def as_chats(requests: list[tuple[str, dict[str, Any]]], env: Mapping[str, str]) -> list[Any]:
+    """Each route and body in vLLM's own chat form, or None where it refuses one."""
     if "PYTHONPATH" not in env:
         installed.require_vllm()
     with tempfile.TemporaryDirectory(prefix="draftgate-") as folder:

@@ -1,37 +1,40 @@
 """Splits a prompt file into records, however it was saved."""
 
-import codecs
 import csv
-import gzip
 import io
 import json
 import re
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from draftgate.errors import ConfigError
 from draftgate.workloads.prompt_records import PROMPT_FIELDS, field_name, holds_prompt
+from draftgate.workloads.prompt_sources import PARQUET, as_text, parquet_rows, read_bytes
 
 Records = Iterator[tuple[str, Any]]
 """Each record with its place in the file."""
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_BINARY = {b"PK\x03\x04": "a spreadsheet or a zip archive", b"PAR1": "a Parquet file"}
 _JSON_START = re.compile(r'\s*(\{\s*"|\[\s*(\{|"|\[\s*\{|\]\s*$))')
 _BETWEEN_VALUES = re.compile(r"(?:[\s,\ufeff\x1e]+|(?://|#)[^\n]*)*")
 _HEADER_SEARCH_LINES = 20
+_LOG_SEARCH_LINES = 200
+_LEVEL = r"\b(DEBUG|INFO|WARN(ING)?|ERROR|CRITICAL)\b"
+# vLLM's, uvicorn's, a timestamp and a level, or a line of an access log.
+_LOG_LINE = re.compile(
+    rf"(\x1b\[[\d;]*m)*(\(\w+ pid=\d+\)|{_LEVEL}(:  | \d\d-\d\d )"
+    rf"|\[?[\d/-]*[ T]?\d\d:\d\d:\d\d.{{0,60}}({_LEVEL}| (GET|POST) /))"
+    r'|.{0,80}"(GET|POST) /\S* HTTP/'
+)
 _END = "\0"  # The one character that a text cannot hold.
 
 
-def read_records(path: Path) -> Records:
-    text = _read_text(path)
+def read_records(
+    path: Path, encoding: str | None = None, notes: list[str] | None = None
+) -> Records:
+    """What the user should know about the file is added to `notes`."""
+    if (data := read_bytes(path)).startswith(PARQUET):
+        return parquet_rows(data)
+    text = as_text(path, data, encoding, [] if notes is None else notes)
     # Copied from a chat or a README.
     if fenced := re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL):
         text = fenced[1]
@@ -47,39 +50,20 @@ def read_records(path: Path) -> Records:
     header = _find_header([first]) if "\t" in first or " " not in first else None
     if header and len(header[2]) > 1:
         return _table_records(text)
-    return ((f"line {number}", line.strip()) for number, line in enumerate(text.split("\n"), 1))
+    return _line_records(text)
 
 
-def _read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-    except (OSError, EOFError, zlib.error) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise ConfigError(f"cannot read the prompts in {path}: {reason}") from error
-    for magic, kind in _BINARY.items():
-        if data.startswith(magic):
-            raise ConfigError(f"{path} is {kind}: export the prompts as CSV or JSONL")
-    text = _decode(data)
-    if "\0" in text:
-        raise ConfigError(f"{path} is not text: save the prompts as UTF-8 JSONL, CSV or lines")
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decode(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
-    if 0 in data[:2]:
-        return data.decode("utf-16-le" if data[0] else "utf-16-be", "replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        damaged = data.decode(errors="replace")
-        # Other encodings almost never form a valid UTF-8 sequence.
-        is_utf8 = re.search(r"[^\x00-\x7f\ufffd]", damaged)
-        return damaged if is_utf8 else data.decode("cp1252", "replace")
+def _line_records(text: str) -> Records:
+    first = [
+        line for line in text.split("\n", _LOG_SEARCH_LINES)[:_LOG_SEARCH_LINES] if line.strip()
+    ]
+    if 2 * sum(bool(_LOG_LINE.match(line)) for line in first) > len(first):
+        raise ValueError(
+            "this is a server's log, and its lines are no prompts. Serve with --capture-dir to "
+            "collect real ones. If the lines are meant as prompts, save them as JSONL"
+        )
+    lines = enumerate(text.split("\n"), 1)
+    return ((f"line {number}", line.strip()) for number, line in lines if line.strip())
 
 
 def _json_records(text: str) -> Records:

@@ -3,14 +3,17 @@
 import hashlib
 import json
 import random
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from draftgate.config.schema import Model
 from draftgate.errors import ConfigError
-from draftgate.workloads.captured import Audience, is_captured, load_traffic
+from draftgate.workloads.captured import Audience, as_chats, is_captured, load_traffic, reasons
 from draftgate.workloads.prompt_files import read_records
-from draftgate.workloads.prompt_records import Prompt, to_prompt
+from draftgate.workloads.prompt_records import Foreign, Prompt, Skipped, read_record, to_prompt
 
 BUILT_IN = Path(__file__).with_name("builtin_prompts.jsonl")
 BUILT_IN_WARNING = (
@@ -18,6 +21,9 @@ BUILT_IN_WARNING = (
     "prompts gives a better answer: pass --prompts FILE."
 )
 SAMPLE_SIZE = 1024
+_SHOWN = 200
+_REFUSED = "that continue a stored response, or that this vLLM refuses"
+_CONVERTED = ("messages", "tools", "tool_choice", "response_format", "reasoning_effort")
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,8 @@ class Sample:
     total: int
     prompts: list[Prompt]
     notes: list[str] = field(default_factory=list)
+    summary: str = ""
+    """What was read. It quotes a prompt, so it is shown and never stored."""
 
     @property
     def digest(self) -> str:
@@ -35,21 +43,57 @@ class Sample:
         return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def load_prompts(path: Path) -> list[Prompt]:
-    prompts = []
+class _Reading:
+    """A prompt file's requests, and what there is to say about them."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._path = path
+        self.requests: list[Prompt | Foreign] = []
+        self.notes: list[str] = []
+        self.fields: Counter[str] = Counter()
+        self.skipped: Counter[str] = Counter()
+        try:
+            for place, record in read_records(path, encoding, self.notes):
+                self._add(place, record)
+        except ValueError as error:
+            raise ConfigError(f"{path}: {error}") from error
+
+    def _add(self, place: str, record: object) -> None:
+        try:
+            request, name = read_record(place, record)
+        except Skipped as reason:
+            self.skipped[str(reason)] += 1
+        except ValueError as error:
+            raise ConfigError(f"{self._path}, {place}: {error}") from error
+        else:
+            self.requests.append(request)
+            self.fields[name] += 1
+
+    def prompts(self, requests: list[Prompt | Foreign], env: Mapping[str, str]) -> list[Prompt]:
+        foreign = [(each.route, each.body) for each in requests if isinstance(each, Foreign)]
+        chats = iter(as_chats(foreign, env) if foreign else ())
+        found = [_from_chat(r, next(chats)) if isinstance(r, Foreign) else r for r in requests]
+        self.skipped += Counter({_REFUSED: found.count(None)})
+        if not (prompts := list(filter(None, found))):
+            but = f" (skipped: {reasons(self.skipped)})" if self.skipped else ""
+            raise ConfigError(
+                f"{self._path} holds no prompts{but}. Add some, or leave out --prompts"
+            )
+        return prompts
+
+
+def _from_chat(request: Foreign, chat: dict[str, Any] | None) -> Prompt | None:
+    shaping = {key: value for key, value in (chat or {}).items() if key in _CONVERTED}
     try:
-        for place, record in read_records(path):
-            try:
-                prompt = to_prompt(place, record)
-            except ValueError as error:
-                raise ConfigError(f"{path}, {place}: {error}") from error
-            if prompt:
-                prompts.append(prompt)
-    except ValueError as error:
-        raise ConfigError(f"{path}: {error}") from error
-    if not prompts:
-        raise ConfigError(f"{path} holds no prompts. Add some, or leave out --prompts")
-    return prompts
+        prompt = to_prompt(request.place, shaping)
+    except ValueError:
+        return None
+    return prompt and replace(prompt, settings=prompt.settings | request.settings)
+
+
+def load_prompts(path: Path, encoding: str | None = None) -> list[Prompt]:
+    reading = _Reading(path, encoding)
+    return reading.prompts(reading.requests, {})
 
 
 def audience_of(name: str, model: Model) -> Audience:
@@ -57,14 +101,46 @@ def audience_of(name: str, model: Model) -> Audience:
 
 
 def load_sample(
-    path: Path | None, audience: Audience | None = None, size: int = SAMPLE_SIZE
+    path: Path | None,
+    audience: Audience | None = None,
+    size: int = SAMPLE_SIZE,
+    encoding: str | None = None,
 ) -> Sample:
     """A seeded draw from the whole file, since files are often sorted by topic or by length."""
-    if path and is_captured(path):
-        traffic = load_traffic(path, audience or Audience(), size)
-        return Sample(path.absolute().name, traffic.total, traffic.prompts, traffic.notes)
-    prompts = load_prompts(path or BUILT_IN)
+    audience = audience or Audience()
     if path is None:
+        prompts = load_prompts(BUILT_IN)
         return Sample(None, len(prompts), prompts)  # Its kinds already alternate.
-    drawn = random.Random(0).sample(prompts, min(len(prompts), size))
-    return Sample(path.name, len(prompts), drawn)
+    if is_captured(path):
+        traffic = load_traffic(path, audience, size)
+        summary = f"Read {traffic.total:,} captured requests in {path}."
+        return Sample(path.absolute().name, traffic.total, traffic.prompts, traffic.notes, summary)
+    reading = _Reading(path, encoding)
+    requests, notes = reading.requests, reading.notes
+    drawn = random.Random(0).sample(requests, min(len(requests), size))
+    prompts = reading.prompts(drawn, audience.env)
+    total = len(requests) - reading.skipped[_REFUSED]
+    if skipped := reading.skipped.total():
+        notes.append(f"Skipped {skipped:,} of the records: {reasons(reading.skipped)}.")
+    fields = " and ".join(f"`{name}`" for name, _ in reading.fields.most_common() if name)
+    first = requests[0] if isinstance(requests[0], Prompt) else _earliest(prompts, requests)
+    summary = (
+        f"Read {total:,} prompt{'s' * (total != 1)} in {path}{f', from {fields}' * bool(fields)}. "
+        f"The first, at {first.place}: {_shown(first)}"
+    )
+    return Sample(path.name, total, prompts, notes, summary)
+
+
+def _earliest(prompts: list[Prompt], requests: list[Prompt | Foreign]) -> Prompt:
+    by_place = {prompt.place: prompt for prompt in prompts}
+    return next(by_place[each.place] for each in requests if each.place in by_place)
+
+
+def _shown(prompt: Prompt) -> str:
+    content = prompt.content
+    text = content if isinstance(content, str) else content[-1].get("content")
+    if isinstance(text, list):
+        text = " ".join(str(part.get("text", "")) for part in text if isinstance(part, dict))
+    shown = json.dumps(str(text)[:_SHOWN] + "…" * (len(str(text)) > _SHOWN), ensure_ascii=False)
+    before = 0 if isinstance(content, str) else len(content) - 1
+    return shown + f", after {before} message{'s' * (before > 1)}" * bool(before)

@@ -1,0 +1,33 @@
+"""The model and the prompts of `tune`, `verify` and `train`."""
+
+import argparse
+from dataclasses import replace
+
+from draftgate.config.schema import Config
+from draftgate.drafters.resolved import ResolvedConfig, ResolvedModel
+from draftgate.tuning.arms import only_model, resolve_subject
+from draftgate.tuning.levelling import level_config, level_sample
+from draftgate.tuning.progress import say
+from draftgate.workloads.prompts import SAMPLE_SIZE, Sample, audience_of, load_sample
+
+
+class Inputs:
+    def __init__(self, args: argparse.Namespace, config: Config) -> None:
+        only_model(config)
+        config, self._notes = level_config(config)
+        self._args = args
+        self.resolved: ResolvedConfig
+        self.subject: ResolvedModel
+        self.resolved, self.subject = resolve_subject(config)
+
+    def read(self, size: int = SAMPLE_SIZE) -> Sample:
+        audience = audience_of(self.subject.name, self.subject.model)
+        return load_sample(self._args.prompts, audience, size, self._args.encoding)
+
+    def present(self, sample: Sample) -> Sample:
+        """Says what was read, and gives the prompts as they will be sent."""
+        sample = level_sample(sample, self.subject.model)
+        sample = replace(sample, notes=[*sample.notes, *self._notes])
+        for line in filter(None, (sample.summary, *sample.notes)):
+            say(line)
+        return sample

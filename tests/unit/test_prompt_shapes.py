@@ -1,0 +1,193 @@
+"""Prompt files as common tools write them."""
+
+import csv
+import datetime
+import io
+import itertools
+import json
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from draftgate.config.schema import Model
+from draftgate.errors import ConfigError
+from draftgate.tuning.levelling import level_sample
+from draftgate.workloads.prompts import load_prompts, load_sample
+from tests.unit.checkpoints import as_if_installed
+
+ASK = "Name a fish."
+USER, BOT = {"role": "user", "content": ASK}, {"role": "assistant", "content": "Cod."}
+SCHEMA = {"type": "object", "properties": {"depth": {"type": "number"}}}
+TOOLS = [{"type": "function", "function": {"name": "dive", "parameters": SCHEMA}}]
+PYTHONIC = {"type": "dict", "properties": {"depth": {"type": "float"}}}
+REQUEST = {"messages": [USER], "temperature": 0.7}
+# Each record, with its prompt and its settings.
+SHAPES = {
+    "alpaca": ({"instruction": ASK, "input": "", "text": f"### {ASK}\n### Cod."}, ASK, {}),
+    "rendered chat": ({"conversations": [USER, BOT], "text": f"<u>{ASK}<a>Cod."}, [USER], {}),
+    "a text that is no rendering": ({"instruction": "Sum up", "text": ASK}, ASK, {}),
+    "a text with its page": ({"text": ASK, "url": "/fish"}, ASK, {}),
+    "litellm payload": (
+        {"call_type": "acompletion", "messages": [USER], "completion_tokens": 9}
+        | {"model_parameters": {"top_p": 0.5, "extra_body": {"top_k": 3}}},
+        [USER],
+        {"top_p": 0.5, "top_k": 3, "max_tokens": 9},
+    ),
+    "litellm spend log": (
+        {"call_type": "acompletion", "messages": "{}", "proxy_server_request": json.dumps(REQUEST)},
+        [USER],
+        {"temperature": 0.7},
+    ),
+    "litellm text": ({"call_type": "atext_completion", "messages": [USER]}, ASK, {}),
+    "anthropic batch": (
+        {"custom_id": "a", "params": REQUEST | {"stop_sequences": ["x"]}},
+        [USER],
+        {"temperature": 0.7, "stop": ["x"]},
+    ),
+    "arena-hard": ({"turns": [{"content": ASK}, {"content": "And?"}]}, ASK, {}),
+    "arena": ({"conversation_a": [USER, BOT], "conversation_b": [USER, BOT]}, [USER], {}),
+    "bfcl": (
+        {"question": [[USER], [USER]], "function": [{"name": "dive", "parameters": PYTHONIC}]},
+        [USER],
+        {"tools": TOOLS},
+    ),
+    "xlam": (
+        {
+            "query": ASK,
+            "tools": json.dumps([{"name": "dive", "parameters": PYTHONIC["properties"]}]),
+        },
+        ASK,
+        {"tools": TOOLS},
+    ),
+    "vllm custom": ({"prompt": ASK, "output_tokens": 12}, ASK, {"max_tokens": 12}),
+    "a limit beats a length": (
+        {"prompt": ASK, "output_len": 12, "max_tokens": 5},
+        ASK,
+        {"max_tokens": 5},
+    ),
+    "blazedit": ({"code": "x = 1", "change_request": ASK}, f"{ASK}\n\nx = 1", {}),
+}
+
+
+def as_jsonl(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+
+
+def as_windows_json(path, records):
+    path.write_bytes(json.dumps(records, indent=2).replace("\n", "\r\n").encode("utf-16"))
+
+
+def as_parquet(path, records):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
+
+
+def as_spreadsheet(path, records):
+    table = csv.writer(text := io.StringIO(), delimiter=";")
+    table.writerow(records[0])
+    for record in records:
+        table.writerow(v if isinstance(v, str) else json.dumps(v) for v in record.values())
+    path.write_bytes(text.getvalue().encode("utf-8-sig"))
+
+
+SAVERS = {"jsonl": as_jsonl, "json": as_windows_json, "parquet": as_parquet, "csv": as_spreadsheet}
+
+
+@pytest.mark.parametrize(
+    ("shape", "suffix"),
+    [pair for pair in itertools.product(SHAPES, SAVERS) if pair != ("anthropic batch", "csv")],
+)
+def test_each_tools_records_give_the_prompt_and_its_settings(tmp_path, shape, suffix):
+    record, content, settings = SHAPES[shape]
+    SAVERS[suffix](path := tmp_path / f"p.{suffix}", [record] * 2)
+    found = [(prompt.content, prompt.settings, prompt.raw) for prompt in load_prompts(path)]
+    assert found == [(content, settings, shape == "litellm text")] * 2
+
+
+def test_parquet_leaves_out_its_nulls_and_its_images(tmp_path):
+    turns = [USER | {"at": datetime.datetime(2026, 1, 2)}, BOT, USER]
+    as_parquet(path := tmp_path / "train-00000-of-00001", [{"messages": turns, "image": b"\xff"}])
+    [prompt] = load_prompts(path)
+    assert prompt.content == [USER | {"at": "2026-01-02 00:00:00"}, BOT, USER]
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(ConfigError, match="damaged Parquet"):
+        load_prompts(path)
+
+
+def test_what_was_read_and_skipped_is_said_and_the_prompt_is_not_stored(tmp_path):
+    records = [
+        {"url": "/v1/embeddings", "body": {"input": ["a", "b"]}},
+        {"url": "/v1/chat/completions?x=1", "body": {"system": "Hi", "messages": [USER]}},
+        {"call_type": "aembedding", "messages": "a"},
+        {"call_type": "acompletion", "messages": [USER | {"content": "redacted-by-litellm"}]},
+        {"prompt": ""},
+        {"prompt": "b"},
+    ]
+    as_jsonl(path := tmp_path / "p.jsonl", records)
+    sample = load_sample(path)
+    assert sample.summary == (
+        f"Read 2 prompts in {path}, from `messages` and `prompt`. "
+        f'The first, at line 2: "{ASK}", after 1 message'
+    )
+    assert sample.notes == [
+        "Skipped 4 of the records: 1 for /v1/embeddings, which generates no text; "
+        "1 for aembedding, which generates no text; 1 redacted; 1 empty."
+    ]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "(EngineCore_DP0 pid=7) INFO 03-04 09:00:00 [core.py:1] Ready",
+        "INFO 03-04 09:00:00 [logger.py:1] Received request",
+        'INFO:     10.0.0.1:1 - "POST /v1/completions HTTP/1.1" 200 OK',
+        "2026-03-04 09:00:00 10.0.0.1 POST /v1/completions 200 0.1s model=m id=1",
+        "2026-03-04T09:00:00Z ERROR engine crash",
+    ],
+)
+def test_a_log_is_told_from_prompts_that_quote_one(tmp_path, line):
+    (path := tmp_path / "p.txt").write_text(f"Starting\n{line}\n{line}\n")
+    with pytest.raises(ConfigError, match="a server's log"):
+        load_prompts(path)
+    path.write_text(f"{ASK}\nERROR codes: list some\n{line}\n")
+    assert len(load_prompts(path)) == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "named"),
+    [
+        ("Расскажи, как рыбы дышат под водой.", "cp1251", "Windows-1251"),
+        ("Wymień trzy ryby żyjące w Bałtyku.", "cp1250", "Windows-1250"),
+        ("魚の名前を三つ教えてください。", "cp932", "cp932"),
+        ("Où vit la morue ? Réponds brièvement.", "utf-16", "utf-16"),
+    ],
+)
+def test_an_encoding_that_is_not_utf_8_is_named(tmp_path, text, encoding, named):
+    (path := tmp_path / "p.csv").write_bytes(f"prompt\r\n{text}\r\n".encode(encoding))
+    sample = load_sample(path)
+    assert sample.prompts[0].content == text
+    assert f"read as {named}" in sample.notes[0]
+
+
+def test_a_given_encoding_beats_the_guess_and_damage_is_noted(tmp_path):
+    (path := tmp_path / "p.txt").write_bytes("Привет".encode("koi8-r"))
+    sample = load_sample(path, encoding="koi8-r")
+    assert (sample.prompts[0].content, sample.notes) == ("Привет", [])
+    assert "damaged" in load_sample(path, encoding="utf-8").notes[0]
+
+
+def test_the_encoding_is_judged_by_the_whole_file(tmp_path):
+    (path := tmp_path / "p.txt").write_bytes(b"Plain words.\n" * 30_000 + "Größe".encode("cp1252"))
+    assert load_prompts(path)[-1].content == "Größe"
+
+
+@pytest.mark.parametrize(("version", "kept"), [("0.32.0", False), ("0.35.0", True)])
+def test_settings_that_a_drafter_rules_out_are_left_out_with_a_note(
+    tmp_path, monkeypatch, version, kept
+):
+    as_if_installed(monkeypatch, version)
+    settings = {"min_p": 0.1, "logit_bias": {"1": 2}}
+    as_jsonl(path := tmp_path / "p.jsonl", [{"prompt": ASK, "top_k": 2, **settings}])
+    sample = level_sample(load_sample(path), Model(model="m", drafter="ngram"))
+    assert sample.prompts[0].settings == {"top_k": 2, **(settings if kept else {})}
+    assert len(sample.notes) == (0 if kept else 2)
