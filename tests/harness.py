@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).parents[1]
 ADMIN_KEY = "test-admin-key"
 COMMAND = (sys.executable, "-m", "draftgate", "serve")
+OWN_SETTINGS = {"DRAFTGATE_ADMIN_KEY": ADMIN_KEY, "DRAFTGATE_SERVER_ENGINE_LOG": "file"}
 # The folder of another vLLM to serve with, as `make test-latest` sets it.
 OTHER_VLLM = os.environ.get("DRAFTGATE_TEST_VLLM")
 
@@ -121,12 +122,29 @@ class Gateway:
             headers={"Authorization": f"Bearer {ADMIN_KEY}"},
         )
 
+    def admin(self, route, method="POST", json=None, **params):
+        headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
+        return self.http.request(method, route, params=params, json=json, headers=headers)
+
+    def rewrite(self, config):
+        text = config if isinstance(config, str) else yaml.safe_dump(config, sort_keys=False)
+        self.log_path.with_name("config.yaml").write_text(text, encoding="utf-8")
+
+    def reload(self, config, **params):
+        self.rewrite(config)
+        return self.admin("/admin/reload", **{"wait": True, **params})
+
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def engines(self):
         children = psutil.Process(self.process.pid).children()
         return [c for c in children if is_alive(c) and "draftgate-keeper" not in c.cmdline()]
+
+    def ask_engine(self, engine, route):
+        socket = Path(engine.cmdline()[-1]).with_name("engine.sock")
+        with httpx.Client(transport=httpx.HTTPTransport(uds=str(socket))) as http:
+            return http.get(f"http://engine{route}").json()
 
     def engine_core(self):
         return next(p for p in self.descendants() if is_alive(p) and "EngineCor" in p.name())
@@ -143,7 +161,7 @@ def serve(config=None, *args, env=None, wait="ready", command=COMMAND, verify=Tr
             (folder / "config.yaml").write_text(text, encoding="utf-8")
             words += ["--config", str(folder / "config.yaml")]
         with (folder / "gateway.log").open("wb") as log:
-            full_env = environment(**{"DRAFTGATE_ADMIN_KEY": ADMIN_KEY, **(env or {})})
+            full_env = environment(**{**OWN_SETTINGS, **(env or {})})
             process = subprocess.Popen(words, env=full_env, stdout=log, stderr=log, cwd=ROOT)
         gateway = Gateway(process, folder / "gateway.log")
         try:

@@ -9,6 +9,7 @@ import os
 import select
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -26,8 +27,11 @@ class Outlet:
     The descriptor cannot simply be made non-blocking: other processes share that flag.
     """
 
-    def __init__(self, descriptor: int, name: str) -> None:
-        self._descriptor, self._name = descriptor, name
+    def __init__(
+        self, descriptor: int, name: str, rotate: Callable[[int], int] | None = None
+    ) -> None:
+        """`rotate` gets the descriptor after a whole line, and gives the one to go on with."""
+        self._descriptor, self._name, self._rotate = descriptor, name, rotate
         self._queue: collections.deque[tuple[bytes, str]] = collections.deque()
         self._queued_bytes = 0
         self._lost = 0
@@ -59,6 +63,8 @@ class Outlet:
         while entry := self._next():
             data, source = entry
             written = self._write(data, source)
+            if self._rotate and data.endswith(b"\n"):
+                self._descriptor = self._rotate(self._descriptor)
             with self._changed:
                 lost = self._lost if written and not self._queue else 0
                 self._lost -= lost

@@ -21,7 +21,7 @@ def gather() -> dict[str, Any]:
     hooks.install()
     import vllm
 
-    from scripts.vllm_facts import architectures, options, speculation
+    from scripts.vllm_facts import architectures, options, routes, speculation
 
     forking.inspect_models_in_place()
     with tempfile.TemporaryDirectory(prefix="pairs-") as folder:
@@ -29,6 +29,7 @@ def gather() -> dict[str, Any]:
     return {
         "version": vllm.__version__.partition("+")[0],
         "options": options.serve_options(),
+        "routes": routes.routes(),
         "methods": speculation.methods(),
         "keys": speculation.keys(),
         "refusals": refusals,

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from statistics import geometric_mean
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import pytest
 import yaml
 
 from draftgate.tuning.results import read_results
-from tests.harness import environment, serve
+from tests.harness import environment, serve, wait_for
 from tests.tiny import FIVE, checkpoint, expected_counts, greedy_text
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
@@ -190,14 +191,29 @@ def test_a_confirmed_run_starts_no_engine_again(confirmed):
     assert confirmed.again.stdout == confirmed.first.stdout
 
 
-def test_the_written_config_serves_the_winner_and_keeps_the_other_models(confirmed):
-    written = yaml.safe_load((confirmed.out / "draftgate.yaml").read_text())
-    assert set(written["models"]) == {"team/tiny", "other"}
-    with serve(written, "--only", "team/tiny") as gateway:
+def test_the_written_config_is_reloaded_under_traffic_and_keeps_the_other_models(confirmed):
+    written = (confirmed.out / "draftgate.yaml").read_text()
+    assert set(yaml.safe_load(written)["models"]) == {"team/tiny", "other"}
+    before = {"models": {"team/tiny": FIVE["eagle3"].model() | {"drafter": "none"}}}
+
+    def traffic(_):
+        served_by = []
+        while "eagle" not in served_by:
+            body = {"prompt": "abc", "max_tokens": 20, "temperature": 0}
+            response = gateway.http.post("/v1/completions", json=body)
+            assert response.json()["choices"][0]["text"] == greedy_text("abc", 20)
+            served_by.append(response.headers["x-draftgate-drafter"])
+            assert gateway.metrics().get("draftgate_last_reload_successful")
+        return served_by[0]
+
+    with serve(before, "--only", "team/tiny") as gateway, ThreadPoolExecutor(3) as pool:
+        clients = pool.map(traffic, range(3))
+        wait_for(lambda: (gateway.metrics().get("draftgate_requests_total") or 0) > 6)
+        gateway.rewrite(written)
+        gateway.process.send_signal(signal.SIGHUP)
+        assert list(clients) == ["none"] * 3
         entry = gateway.model()
-        assert (entry["drafter"], entry["num_speculative_tokens"]) == ("eagle", "auto")
-        assert entry["candidate_lengths"] == [0, 1]
-        assert gateway.text("abc", 20) == greedy_text("abc", 20)
+        assert (entry["num_speculative_tokens"], entry["candidate_lengths"]) == ("auto", [0, 1])
 
 
 @pytest.mark.latest_only

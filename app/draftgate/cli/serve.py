@@ -11,6 +11,7 @@ from draftgate.cli import arguments
 from draftgate.cli.welcome import welcome
 from draftgate.config.keys import Keys, load_keys
 from draftgate.config.schema import Config
+from draftgate.gateway.reloading import Reader
 from draftgate.gateway.server import serve
 from draftgate.outlet import unblock_standard_streams
 from draftgate.supervisor.fleet import Fleet
@@ -33,15 +34,25 @@ def run(argv: list[str], policy: Policy | None = None) -> int:
     unblock_standard_streams()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("draftgate").setLevel(logging.INFO)
-    uvloop.run(_serve(loaded.config, keys, policy or Policy(), args.skip_check))
+
+    def read() -> tuple[Config, Keys]:
+        _, again = arguments.parse(parser, argv)
+        return again.config, load_keys(again.api_keys, os.environ)
+
+    reader = read if args.config else None
+    uvloop.run(_serve(loaded.config, keys, policy or Policy(), args.skip_check, reader))
     return 0
 
 
-async def _serve(config: Config, keys: Keys, policy: Policy, skip_check: bool) -> None:
+async def _serve(
+    config: Config, keys: Keys, policy: Policy, skip_check: bool, read: Reader | None
+) -> None:
     fleet = Fleet(config, policy, skip_check=skip_check)
 
     def greet(url: str) -> None:
-        model = next(name for name, model in fleet.models.items() if model.state != "failed")
-        print(welcome(url, model, config.server, needs_key=bool(keys.api)), flush=True)
+        serving = [model for model in fleet.models.values() if model.state != "failed"]
+        model = max(serving, key=lambda each: "generate" in each.tasks)
+        text = welcome(url, model.name, config.server, needs_key=bool(keys.api), tasks=model.tasks)
+        print(text, flush=True)
 
-    await serve(fleet, keys, greet)
+    await serve(fleet, keys, greet, read)

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections.abc import Collection
 
 from draftgate.config.schema import Server
 
@@ -20,7 +21,14 @@ def stats(orders):
     return total, count, average"""
 
 
-def welcome(url: str, model: str, settings: Server, *, needs_key: bool) -> str:
+def welcome(
+    url: str,
+    model: str,
+    settings: Server,
+    *,
+    needs_key: bool,
+    tasks: Collection[str] = ("generate",),
+) -> str:
     body = {
         "model": model,
         "temperature": 0,
@@ -29,6 +37,9 @@ def welcome(url: str, model: str, settings: Server, *, needs_key: bool) -> str:
     }
     curl = "curl -s" + (f" --unix-socket {shlex.quote(settings.uds)}" if settings.uds else "")
     key = ' -H "Authorization: Bearer $DRAFTGATE_API_KEY"' * needs_key
+    if "generate" not in tasks:
+        listing = shlex.quote(f"{url}/admin/models")
+        return f"\nReady. The status page is at {url}/. Each model's `routes`:\n\n{curl} {listing}{key}\n"
     chat, metrics = shlex.quote(f"{url}/v1/chat/completions"), shlex.quote(f"{url}/metrics")
     figures = "proposal_gain_ratio|acceptance_rate|mean_accepted_length|output_tokens_per_second"
     return (

@@ -44,6 +44,7 @@ class Facts(msgspec.Struct, frozen=True):
     models: frozenset[str]
     without_states: frozenset[str]
     """The targets that give no hidden states to a head."""
+    routes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

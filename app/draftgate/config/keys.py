@@ -27,6 +27,9 @@ class KeyRing:
     def __bool__(self) -> bool:
         return bool(self._digests)
 
+    def replace(self, other: "KeyRing") -> None:
+        self._digests = other._digests
+
     def accepts(self, offered: bytes) -> bool:
         digest = hashlib.sha256(offered).digest()
         return sum(hmac.compare_digest(digest, known) for known in self._digests) > 0

@@ -100,6 +100,10 @@ class Server(Section):
     """Level of the HTTP server's own log."""
     log_dir: str | None = None
     """Folder for the engines' logs; by default `draftgate` in the user's state folder."""
+    engine_log: Literal["auto", "stderr", "file"] = "auto"
+    """Whether engines' lines also go to standard error; `auto` where that is no terminal."""
+    max_log_bytes: fields.Size = Field(64 * 2**20, ge=2**12)
+    """The size at which an engine's log file is rotated."""
     log_interval: Seconds = 10
     """Seconds between the log lines of a busy model."""
     metrics_window: Seconds = 60

@@ -28,11 +28,6 @@ REFUSED = {
     "model": "name it in the model's own `model:`",
     "served_model_name": "the model's key is its name, and `aliases:` adds more",
     "config": "write the options under `engine:`",
-    "enable_offline_docs": "the engine's own pages are not relayed",
-    "enable_tokenizer_info_endpoint": "/tokenizer_info is not relayed",
-    "enable_server_load_tracking": "/load is not relayed. Read draftgate_requests_in_flight",
-    "enable_scale_out": "the scale-out routes are not relayed",
-    "tokens_only": "/inference/v1/generate is not relayed",
 }
 # Values that ask for what draftgate does anyway.
 _HARMLESS: dict[str, Any] = {"nnodes": 1, "node_rank": 0, "api_server_count": 1}

@@ -15,18 +15,39 @@ _VISIBLE = ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES
 Device = int | str
 
 
-def assign_devices(config: Config) -> dict[str, tuple[int, ...] | None]:
-    """Each model's GPUs. None leaves the choice to the model's own settings, or to vLLM."""
+def assign_devices(
+    config: Config, held: Mapping[str, tuple[int, ...]] | None = None
+) -> dict[str, tuple[int, ...] | None]:
+    """Each model's GPUs. None leaves the choice to the model's own settings, or to vLLM.
+
+    A model that names none stays on those that it has `held`, if they still suit it.
+    """
     named = {device for model in config.models.values() for device in _named(model)}
-    free = (device for device in itertools.count() if device not in named)
+    kept = {
+        name: gpus
+        for name, gpus in (held or {}).items()
+        if (model := config.models.get(name))
+        and len(default_gpus(model)) == len(gpus)
+        and named.isdisjoint(gpus)
+    }
+    taken = named.union(*kept.values())
+    free = (device for device in itertools.count() if device not in taken)
     assigned: dict[str, tuple[int, ...] | None] = {}
     for name, model in config.models.items():
-        if model.devices or _own_choice(model) or len(config.models) == 1:
+        if name in kept:
+            assigned[name] = kept[name]
+        elif not default_gpus(model) or len(config.models) == 1:
             assigned[name] = model.devices
         else:
-            most = max(_gpus_needed(options) for options in _engines(model).values())
-            assigned[name] = tuple(itertools.islice(free, most))
+            assigned[name] = tuple(itertools.islice(free, len(default_gpus(model))))
     return assigned
+
+
+def default_gpus(model: Model) -> tuple[int, ...]:
+    """The first few, which vLLM takes for a model that makes no choice. Empty if it makes one."""
+    if model.devices or _own_choice(model):
+        return ()
+    return tuple(range(max(_gpus_needed(options) for options in _engines(model).values())))
 
 
 def check_devices(config: Config) -> list[Finding]:

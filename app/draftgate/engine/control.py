@@ -11,8 +11,10 @@ from draftgate.engine import support
 from draftgate.engine.lengths import LengthControl
 from draftgate.engine.stats import Tally
 from draftgate.messages.launch import (
+    ABILITIES_ROUTE,
     LENGTH_ROUTE,
     STATS_ROUTE,
+    Abilities,
     EngineStats,
     LengthChange,
     LengthState,
@@ -23,7 +25,13 @@ from draftgate.polling import Polled
 _PATIENCE = 0.2
 
 
-async def control_routes(engine: Any, tally: Tally, lengths: LengthControl) -> FastAPI:
+async def control_routes(
+    engine: Any, tally: Tally, lengths: LengthControl, abilities: Abilities | None = None
+) -> FastAPI:
+    abilities = abilities or Abilities()
+    can_sleep = "POST /sleep" in (abilities.routes or ())
+    sleeping: Polled[bool] = Polled(lambda: engine.is_sleeping())
+
     async def read_length() -> LengthState:
         length, allowed = await lengths.read()
         tally.settle(length.current, allowed)
@@ -37,6 +45,8 @@ async def control_routes(engine: Any, tally: Tally, lengths: LengthControl) -> F
     async def stats() -> EngineStats:
         if not engine.errored:
             await scheduler.refresh(_PATIENCE)
+        if can_sleep and not engine.errored:
+            await sleeping.refresh(_PATIENCE)
         length = scheduler.value or LengthState()
         return EngineStats(
             vllm_version=installed.vllm_version(),
@@ -45,7 +55,12 @@ async def control_routes(engine: Any, tally: Tally, lengths: LengthControl) -> F
             unfinished_requests=engine.output_processor.get_num_unfinished_requests(),
             dead=engine.errored,
             length=length.model_copy(update={"notes": (*support.warnings(), *length.notes)}),
+            sleeping=bool(sleeping.value),
         )
+
+    @router.get(ABILITIES_ROUTE)
+    async def report_abilities() -> Abilities:
+        return abilities
 
     @router.put(LENGTH_ROUTE)
     async def set_length(change: LengthChange) -> Response:
@@ -64,7 +79,7 @@ def mount_first(app: FastAPI, control: FastAPI) -> None:
     rest = app.middleware_stack or app.build_middleware_stack()
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        ours = scope.get("path") in (STATS_ROUTE, LENGTH_ROUTE)
+        ours = scope.get("path") in (STATS_ROUTE, LENGTH_ROUTE, ABILITIES_ROUTE)
         await (control if ours else rest)(scope, receive, send)
 
     app.middleware_stack = dispatch

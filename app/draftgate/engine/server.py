@@ -14,9 +14,10 @@ from draftgate.engine import compat, forking, support
 from draftgate.engine.control import control_routes, mount_first
 from draftgate.engine.lengths import LengthControl
 from draftgate.engine.options import check_speculative_keys, parse_options
+from draftgate.engine.routes import routes_of
 from draftgate.engine.stats import Tally
-from draftgate.errors import ConfigError, DraftgateError
-from draftgate.messages.launch import Launch
+from draftgate.errors import ConfigError
+from draftgate.messages.launch import ENGINE_SCHEMA, Abilities, Launch
 
 
 async def serve(launch: Launch, options: dict[str, Any]) -> None:
@@ -36,13 +37,10 @@ async def serve(launch: Launch, options: dict[str, Any]) -> None:
         await engine.reset_mm_cache()
         await lengths.attach(engine)
         tasks = await engine.get_supported_tasks()
-        if "generate" not in tasks:
-            raise DraftgateError(
-                f"{launch.model} does not generate text, and draftgate serves nothing else. "
-                "Use `vllm serve` for it"
-            )
         app = compat.build_app(args, tasks, engine.model_config)
-        mount_first(app, await control_routes(engine, tally, lengths))
+        app.openapi_url = app.openapi_url and ENGINE_SCHEMA  # Where its /docs page will look.
+        abilities = Abilities(tasks=tuple(tasks), routes=frozenset(routes_of(app)))
+        mount_first(app, await control_routes(engine, tally, lengths, abilities))
         await compat.init_app_state(engine, app.state, args, tasks)
         closing = await compat.serve_http(app, sock=sock, **compat.uvicorn_options(args))
     finally:

@@ -32,6 +32,8 @@ class Tally:
         if (generated := readings.generated(iteration)).output_tokens:
             self.progress += 1
             self._totals += generated
+        elif getattr(iteration, "finished_requests", None):
+            self.progress += 1  # An embedding or a score is no token.
         # A chunk of a long prefill gives no token, but it fills the cache.
         usage = readings.cache_usage(scheduler)
         if usage is not None and usage != self._cache_usage.get(rank):

@@ -5,6 +5,7 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 from pydantic import ValidationError
 
+from draftgate.config.keys import Keys
 from draftgate.gateway import views
 from draftgate.gateway.body import read_json
 from draftgate.gateway.buffers import Holding
@@ -12,6 +13,7 @@ from draftgate.gateway.capture import Recorders
 from draftgate.gateway.errors import ApiError, describe
 from draftgate.gateway.figures import model_view
 from draftgate.gateway.public import SCRAPE_PATIENCE
+from draftgate.gateway.reloading import Reloader
 from draftgate.gateway.routing import find_model
 from draftgate.supervisor import changes
 from draftgate.supervisor.fleet import Fleet
@@ -21,7 +23,10 @@ _STATUS = {"unknown_drafter": 400, "bad_pairing": 422, "busy": 409, "length_not_
 _BODY = {"application/json": {"schema": views.DrafterChange.model_json_schema()}}
 
 
-def admin_routes(fleet: Fleet, recorders: Recorders | None = None) -> APIRouter:
+def admin_routes(
+    fleet: Fleet, recorders: Recorders | None = None, reloader: Reloader | None = None
+) -> APIRouter:
+    reloader = reloader or Reloader(fleet, Keys())
     router = APIRouter(prefix="/admin")
 
     def view(supervisor: Supervisor) -> views.ModelView:
@@ -30,7 +35,19 @@ def admin_routes(fleet: Fleet, recorders: Recorders | None = None) -> APIRouter:
     @router.get("/models")
     async def list_models() -> views.ModelsView:
         await fleet.refresh(SCRAPE_PATIENCE)
-        return views.ModelsView(models=list(map(view, fleet.models.values())))
+        return views.ModelsView(
+            models=list(map(view, fleet.models.values())), last_reload=reloader.last
+        )
+
+    @router.post("/reload")
+    async def reload(
+        response: Response, dry_run: bool = False, wait: bool = False
+    ) -> views.ReloadView:
+        found = await (reloader.dry_run() if dry_run else reloader.reload(wait=wait))
+        if found.outcome == "failed":
+            raise ApiError(502, "reload_failed", f"The rest was applied. {found.error}")
+        response.status_code = 202 if found.outcome == "running" else 200
+        return found
 
     @router.put(
         "/models/{name:path}/drafter",

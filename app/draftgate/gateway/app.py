@@ -13,13 +13,19 @@ from draftgate.gateway import public, relay
 from draftgate.gateway.access import Access
 from draftgate.gateway.admin import admin_routes
 from draftgate.gateway.buffers import Buffers
-from draftgate.gateway.capture import Recorders
+from draftgate.gateway.capture import Recorders, follow
 from draftgate.gateway.errors import ApiError, describe
 from draftgate.gateway.guard import Guard
+from draftgate.gateway.reloading import Reloader
+from draftgate.gateway.route_classes import RELAYED
+from draftgate.gateway.side_relay import SideRelay
 from draftgate.supervisor.fleet import Fleet
 
 
-def create_app(fleet: Fleet, keys: Keys, recorders: Recorders | None = None) -> FastAPI:
+def create_app(
+    fleet: Fleet, keys: Keys, recorders: Recorders | None = None, reloader: Reloader | None = None
+) -> FastAPI:
+    reloader = reloader or Reloader(fleet, keys)
     settings = fleet.config.server
     app = FastAPI(
         title="draftgate",
@@ -31,17 +37,25 @@ def create_app(fleet: Fleet, keys: Keys, recorders: Recorders | None = None) -> 
     requests = relay.RequestCounts()
     buffers = app.state.buffers = Buffers(settings.buffer_limit)
     keyed = bool(keys.api or keys.admin)
-    for path in relay.ROUTES:
-        endpoint = relay.Relay(
-            path, fleet, requests, keyed=keyed, recorders=recorders, buffers=buffers
+    for route in RELAYED:
+        kind = relay.Relay if route.path in relay.ROUTES else SideRelay
+        endpoint = kind(
+            route.path, fleet, requests, keyed=keyed, recorders=recorders, buffers=buffers
         )
-        app.router.routes.append(Route(path, endpoint, methods=["POST"]))
+        app.router.routes.append(Route(route.path, endpoint, methods=[route.method]))
+
+    def follow_config() -> None:
+        buffers.limit = fleet.config.server.buffer_limit
+        if recorders is not None:
+            follow(recorders, fleet.config)
+
+    reloader.on_change.append(follow_config)
     app.include_router(public.probe_routes(fleet))
     app.include_router(public.model_routes(fleet))
-    app.include_router(public.monitoring_routes(fleet, requests, recorders, buffers))
-    app.include_router(admin_routes(fleet, recorders))
-    for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _answer_error)
+    app.include_router(public.monitoring_routes(fleet, requests, recorders, buffers, reloader))
+    app.include_router(admin_routes(fleet, recorders, reloader))
+    for error in (ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
+        app.add_exception_handler(error, _answer_error)
 
     # Innermost first. A browser's preflight carries no key, so CORS answers it before the guard.
     origins = tuple(origin.rstrip("/").lower() for origin in settings.allowed_origins)

@@ -13,6 +13,7 @@ from draftgate.config.schema import Server
 from draftgate.gateway import scan
 from draftgate.gateway.buffers import Buffers, Holding
 from draftgate.gateway.errors import ApiError
+from draftgate.gateway.forms import peek_at_form
 from draftgate.gateway.peek import Peek as Peek
 from draftgate.gateway.peek import peek_at
 from draftgate.gateway.scan import deeper_than as deeper_than
@@ -28,7 +29,7 @@ async def read_json(
 ) -> tuple[bytes, Peek]:
     """The body as plain UTF-8, and a peek at it. Its size is charged to `holding`."""
     holding = holding or Holding(Buffers(limits.buffer_limit), "body")
-    raw = await _read(scope, receive, limits, holding)
+    raw = await read_bytes(scope, receive, limits, holding)
     arguments = raw, limits.max_json_depth, limits.max_json_values
     if len(raw) <= scan.PIECE:
         return inspect(*arguments)
@@ -36,7 +37,16 @@ async def read_json(
     return await asyncio.get_running_loop().run_in_executor(inspector, inspect, *arguments)
 
 
-async def _read(scope: Scope, receive: Receive, limits: Server, holding: Holding) -> bytes:
+async def read_form(
+    scope: Scope, receive: Receive, limits: Server, holding: Holding
+) -> tuple[bytes, Peek]:
+    raw = await read_bytes(scope, receive, limits, holding)
+    kind = next((value for name, value in scope["headers"] if name == b"content-type"), b"")
+    inspector = _INSPECTORS[len(raw) > _LARGE]
+    return raw, await asyncio.get_running_loop().run_in_executor(inspector, peek_at_form, raw, kind)
+
+
+async def read_bytes(scope: Scope, receive: Receive, limits: Server, holding: Holding) -> bytes:
     size = next((int(value) for name, value in scope["headers"] if name == b"content-length"), 0)
     # Closed at once on an error, whose traceback would keep it until a garbage collection.
     with io.BytesIO() as body:

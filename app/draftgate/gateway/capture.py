@@ -50,7 +50,10 @@ class Recorder:
         )
         self._thread.start()
 
-    def offer(self, route: str, asked_model: object, body: bytes) -> None:
+    def offer(
+        self, route: str, asked_model: object, body: bytes, adapters: tuple[str, ...] = ()
+    ) -> None:
+        """`adapters` are those that the model has now."""
         if route not in capture_format.ROUTES or random.random() >= self.settings.share:
             return
         if len(body) > self._largest:
@@ -59,7 +62,7 @@ class Recorder:
             self.dropped["slow_disk"] += 1
         else:
             self._bytes_in += len(body)
-            adapter = str(asked_model) if asked_model in self._adapters else None
+            adapter = str(asked_model) if asked_model in (*self._adapters, *adapters) else None
             self._queue.put((adapter, route, body))
 
     def stop(self, patience: float) -> None:
@@ -99,15 +102,21 @@ Recorders = dict[str, Recorder]
 """By the name of each model that captures."""
 
 
+def follow(recorders: Recorders, config: Config) -> None:
+    """Starts and stops recorders until they are those that the config asks for."""
+    for name in list(recorders):
+        if name not in config.models or config.models[name].capture != recorders[name].settings:
+            recorders.pop(name).stop(0.1)
+    for name, model in config.models.items():
+        if model.capture and name not in recorders:
+            recorders[name] = Recorder(name, model.capture, model.adapters)
+            recorders[name].start()
+
+
 @contextlib.contextmanager
 def recording(config: Config) -> Iterator[Recorders]:
-    recorders = {
-        name: Recorder(name, model.capture, model.adapters)
-        for name, model in config.models.items()
-        if model.capture
-    }
-    for recorder in recorders.values():
-        recorder.start()
+    recorders: Recorders = {}
+    follow(recorders, config)
     try:
         yield recorders
     finally:

@@ -27,7 +27,7 @@ class ApiError(Exception):
 
     def events(self, route: str) -> bytes:
         """The end of a stream that cannot go on."""
-        if route in ("/v1/messages", "/v1/responses"):
+        if route.startswith(("/v1/messages", "/v1/responses")):
             # These name their events, and have no closing marker.
             body = {"type": "error", "code": self.code, "message": str(self), **self._body()}
             return f"event: error\ndata: {json.dumps(body)}\n\n".encode()

@@ -3,12 +3,14 @@
 import asyncio
 import errno
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 from urllib.parse import quote
 
 import aiohttp
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
+from yarl import URL
 
 from draftgate.config.schema import Server
 from draftgate.gateway import events
@@ -33,6 +35,18 @@ _Headers = list[tuple[str, str]]
 _Data = bytes | bytearray
 
 
+@dataclass(frozen=True)
+class Call:
+    method: str
+    target: str
+    """The path and the query, encoded."""
+    check: Callable[[EngineProcess], None] | None = None
+    """Raises if the engine must not get the request."""
+    succeeded: Callable[[EngineProcess], Awaitable[None]] | None = None
+    """Runs before the client hears of it."""
+    outlives_client: bool = False
+
+
 class Exchange:
     def __init__(
         self,
@@ -45,6 +59,7 @@ class Exchange:
     ) -> None:
         self._unsent = unsent
         self.status = 500
+        self._call = Call("POST", route)
         self._route, self._receive, self._send = route, receive, send
         self._client_timeout = client_timeout
         self._holding = Holding(buffers or Buffers(Server().buffer_limit), "answer")
@@ -52,9 +67,12 @@ class Exchange:
         self._broken_connections = 0
         self._blocked_since: float | None = None
 
-    async def run(self, gate: Gate, body: bytes, headers: _Headers) -> None:
+    async def run(
+        self, gate: Gate, body: bytes, headers: _Headers, call: Call | None = None
+    ) -> None:
+        call = self._call = call or self._call
         with self._holding:
-            with gate.ticket((self._route, hash(body))) as ticket:
+            with gate.ticket((call.target, hash(body))) as ticket:
                 watching = asyncio.create_task(self._watch_client(ticket))
                 try:
                     last = await self._attempt(gate, ticket, body, headers, again=False)
@@ -84,6 +102,8 @@ class Exchange:
         try:
             async with ticket.attempt():
                 engine = await gate.admit(ticket, again=again)
+                if self._call.check:
+                    self._call.check(engine)
                 try:
                     return await self._forward(engine, body, headers)
                 except (aiohttp.ClientError, ConnectionError) as error:
@@ -101,8 +121,9 @@ class Exchange:
         return None
 
     async def _forward(self, engine: EngineProcess, body: bytes, headers: _Headers) -> _Data | None:
-        async with engine.session.post(
-            self._route,
+        async with engine.session.request(
+            self._call.method,
+            URL(self._call.target, encoded=True),
             data=body if len(body) <= _PIECE else _in_pieces(body),
             headers=[*headers, ("content-length", str(len(body)))],
             allow_redirects=False,
@@ -117,6 +138,8 @@ class Exchange:
                 self._holding.resize(max(len(answer), self._holding.size))
             if response.status >= 500 and await engine.is_lost():
                 return None
+            if response.ok and self._call.succeeded:
+                await self._call.succeeded(engine)
             await self._begin(engine, response)
             return answer
 
@@ -188,7 +211,8 @@ class Exchange:
                         break
             except TimeoutError:
                 waited = time.monotonic() - (self._blocked_since or time.monotonic())
-        ticket.interrupt(Reason.CLIENT_GONE)
+        if not (self._call.outlives_client and ticket.engine):
+            ticket.interrupt(Reason.CLIENT_GONE)
 
 
 async def _in_pieces(body: bytes) -> AsyncIterator[bytes]:

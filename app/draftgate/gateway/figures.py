@@ -6,6 +6,7 @@ from typing import Literal
 from draftgate.config.schema import NONE
 from draftgate.gateway import views
 from draftgate.gateway.capture import Recorder
+from draftgate.gateway.offers import offered
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.model import Supervisor, Swap
 
@@ -53,6 +54,10 @@ def model_view(
         last_error_time=incident.time if incident else None,
         last_swap=_swap_view(supervisor.last_swap) if supervisor.last_swap else None,
         capture=_capture_view(recorder) if recorder else None,
+        tasks=list(supervisor.tasks),
+        routes=offered(engine) if engine else [],
+        adapters=list(supervisor.adapter_names),
+        sleeping=bool(engine and engine.stats.value and engine.stats.value.sleeping),
         figures=figures(supervisor),
         history=[
             views.Moment(

@@ -6,9 +6,19 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from draftgate.config.keys import Keys
 from draftgate.gateway.errors import ApiError
+from draftgate.gateway.route_classes import CONTROL_PATHS
 
 # Any other path needs a key, one that does not exist included.
-OPEN_PATHS = {"/", "/live", "/health", "/ready", "/health_generate", "/metrics", "/version"}
+OPEN_PATHS = {
+    "/",
+    "/live",
+    "/health",
+    "/ready",
+    "/health_generate",
+    "/metrics",
+    "/version",
+    "/ping",
+}
 
 
 def route_path(scope: Scope) -> str:
@@ -43,8 +53,9 @@ class Guard:
 
     def _check_key(self, scope: Scope, headers: dict[bytes, bytes]) -> ApiError | None:
         path, keys = route_path(scope), self._keys
-        admin_route = path.startswith("/admin/")
-        admin_write = admin_route and scope["method"] not in ("GET", "HEAD")
+        is_control = path.rstrip("/\n") in CONTROL_PATHS  # As the router would match it.
+        admin_route = is_control or path.startswith("/admin/")
+        admin_write = is_control or (admin_route and scope["method"] not in ("GET", "HEAD"))
         if not admin_write and (path in OPEN_PATHS or not keys.api):
             return None
         offered = _offered_keys(headers)

@@ -27,6 +27,7 @@ class Peek(msgspec.Struct):
     request_id: Any = None
     vllm_xargs: Any = None
     prompts: int = 1
+    previous_response_id: Any = None
 
 
 class _Spans(msgspec.Struct):
@@ -37,6 +38,15 @@ class _Spans(msgspec.Struct):
     prompt: msgspec.Raw = _ABSENT
     prompt_embeds: msgspec.Raw = _ABSENT
     num_speculative_tokens: msgspec.Raw = _ABSENT
+    previous_response_id: msgspec.Raw = _ABSENT
+    # The lists of the routes that embed, score and take several chats.
+    input: msgspec.Raw = _ABSENT
+    texts: msgspec.Raw = _ABSENT
+    documents: msgspec.Raw = _ABSENT
+    items: msgspec.Raw = _ABSENT
+    text_2: msgspec.Raw = _ABSENT
+    data_2: msgspec.Raw = _ABSENT
+    messages: msgspec.Raw = _ABSENT
 
 
 _decode = msgspec.json.Decoder(_Spans).decode
@@ -48,7 +58,9 @@ def peek_at(body: bytes) -> Peek:
     fields = (spans.model, spans.n, spans.request_id, spans.vllm_xargs)
     model, n, request_id, xargs = map(_build, fields)
     prompts = _count(spans.prompt) + _count(spans.prompt_embeds)
-    return Peek(model, n, request_id, xargs, max(1, prompts))
+    lists = (spans.input, spans.texts, spans.documents, spans.items, spans.text_2, spans.data_2)
+    prompts = max(1, prompts, *map(_count, filter(len, (*lists, spans.messages))))
+    return Peek(model, n, request_id, xargs, prompts, _build(spans.previous_response_id))
 
 
 def _spans(text: bytes) -> _Spans:

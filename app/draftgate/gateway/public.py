@@ -15,6 +15,7 @@ from draftgate.gateway.capture import Recorders
 from draftgate.gateway.errors import unavailable
 from draftgate.gateway.merge import merge
 from draftgate.gateway.relay import RequestCounts
+from draftgate.gateway.reloading import Reloader
 from draftgate.gateway.routing import find_model
 from draftgate.gateway.series import Series
 from draftgate.supervisor.fleet import Fleet
@@ -43,6 +44,8 @@ def probe_routes(fleet: Fleet) -> APIRouter:
 
     @router.get("/ready")
     @router.get("/health_generate")
+    @router.get("/ping")
+    @router.post("/ping")
     async def ready(model: str | None = None) -> dict[str, str]:
         asked = [find_model(fleet, model)] if model else fleet.models.values()
         if fleet.draining:
@@ -86,6 +89,7 @@ def monitoring_routes(
     requests: RequestCounts,
     recorders: Recorders | None = None,
     buffers: Buffers | None = None,
+    reloader: Reloader | None = None,
 ) -> APIRouter:
     router = APIRouter()
     registry = CollectorRegistry()
@@ -95,6 +99,11 @@ def monitoring_routes(
         meaning = "Bytes of bodies and answers that count against max_buffered_bytes."
         Gauge("draftgate_buffered_bytes", meaning, registry=registry).set_function(
             lambda: buffers.held
+        )
+    if reloader:
+        meaning = "0 if the last reload of the config failed, in whole or in part."
+        Gauge("draftgate_last_reload_successful", meaning, registry=registry).set_function(
+            lambda: reloader.worked
         )
     page = resources.files(__package__).joinpath("status.html").read_bytes()
 

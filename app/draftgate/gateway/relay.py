@@ -3,31 +3,25 @@
 import asyncio
 import collections
 import traceback
+from functools import partial
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from draftgate.gateway import routing
-from draftgate.gateway.body import read_json
+from draftgate.gateway import offers, routing
+from draftgate.gateway.body import read_form, read_json
 from draftgate.gateway.buffers import Buffers, Holding
 from draftgate.gateway.capture import Recorders
 from draftgate.gateway.errors import ApiError, unavailable
 from draftgate.gateway.exchange import CLIENT_LEFT as CLIENT_LEFT
-from draftgate.gateway.exchange import PER_HOP, shut_down
+from draftgate.gateway.exchange import PER_HOP, Call, shut_down
 from draftgate.gateway.exchange import Exchange as Exchange
 from draftgate.gateway.protocol import hang_up
+from draftgate.gateway.route_classes import RELAYED, Relayed, RouteClass
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.gate import Unavailable
 
-ROUTES = (
-    "/v1/chat/completions",
-    "/v1/completions",
-    "/v1/responses",
-    "/v1/messages",
-    "/v1/messages/count_tokens",
-    "/tokenize",
-    "/detokenize",
-)
+ROUTES = tuple(r.path for r in RELAYED if r.kind in (RouteClass.INFERENCE, RouteClass.FORM))
 _NOT_SENT_ON = PER_HOP | {
     *(b"host", b"content-length", b"content-type", b"expect", b"accept-encoding", b"origin"),
     *(b"proxy-authorization", b"x-request-id", b"http2-settings"),
@@ -49,7 +43,8 @@ class Relay:
         buffers: Buffers | None = None,
     ) -> None:
         self._route, self._fleet, self._counts = route, fleet, counts
-        self._recorders = recorders or {}
+        self._rule = next((each for each in RELAYED if each.path == route), Relayed(route))
+        self._recorders = {} if recorders is None else recorders
         self._buffers = buffers or Buffers(fleet.config.server.buffer_limit)
         # With no keys of ours, a `--middleware` in the engine may be checking its own.
         self._withheld = _NOT_SENT_ON | _KEY_HEADERS if keyed else _NOT_SENT_ON
@@ -86,20 +81,26 @@ class Relay:
         self, scope: Scope, receive: Receive, exchange: Exchange, holding: Holding
     ) -> None:
         limits, state = self._fleet.config.server, scope["state"]
-        body, peek = await read_json(scope, receive, limits, holding)
-        supervisor = routing.find_model(self._fleet, peek.model)
+        is_form = self._rule.kind is RouteClass.FORM
+        body, peek = await (read_form if is_form else read_json)(scope, receive, limits, holding)
+        asked = routing.asked_model(scope) if peek.model in (None, "") else peek.model
+        if asked is None and isinstance(earlier := peek.previous_response_id, str):
+            supervisor = await routing.find_holder(self._fleet, earlier)
+        else:
+            supervisor = routing.find_model(self._fleet, asked)
         state["model"] = supervisor.name
         routing.check_limits(peek, limits.max_n, supervisor.model.per_request_length)
         routing.check_sequences(peek, limits.sequence_limit)
-        if not peek.model:
-            body = routing.with_model(body, supervisor.name)
+        if not (peek.model or is_form):
+            body = routing.with_model(body, asked or supervisor.name)
         headers = self._headers(scope)
         # vLLM prefers the header, which must not displace an id that the body gave.
         if peek.request_id is None or state["request_id_given"]:
             headers.append(("x-request-id", state["request_id"]))
-        await exchange.run(supervisor.gate, body, headers)
+        check = partial(offers.require, route=self._rule, model=supervisor.name)
+        await exchange.run(supervisor.gate, body, headers, Call("POST", self._route, check))
         if exchange.status == 200 and (recorder := self._recorders.get(supervisor.name)):
-            recorder.offer(self._route, peek.model, body)
+            recorder.offer(self._route, asked, body, supervisor.adapter_names)
 
     def _headers(self, scope: Scope) -> list[tuple[str, str]]:
         sent_on = [
@@ -107,6 +108,9 @@ class Relay:
             for name, value in scope["headers"]
             if name not in self._withheld and value.isascii()
         ]
+        if self._rule.kind is RouteClass.FORM:
+            kind = next(value for name, value in scope["headers"] if name == b"content-type")
+            return [*sent_on, ("content-type", kind.decode("latin-1"))]
         return [*sent_on, ("content-type", "application/json")]
 
 

@@ -1,8 +1,15 @@
 """Which model a request is for, and whether it may go there."""
 
+import asyncio
+import contextlib
 import json
 import re
 from typing import Any
+from urllib.parse import parse_qsl, quote
+
+import aiohttp
+from starlette.types import Scope
+from yarl import URL
 
 from draftgate.config.fields import MAX_LENGTH
 from draftgate.gateway.errors import ApiError
@@ -10,8 +17,10 @@ from draftgate.gateway.peek import LENGTH, Peek
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.model import Supervisor
 
+_PATIENCE = 10
 
-def find_model(fleet: Fleet, name: Any) -> Supervisor:
+
+def find_model(fleet: Fleet, name: Any, where: str = "`model`") -> Supervisor:
     if isinstance(name, str) and name in fleet.by_served_name:
         return fleet.by_served_name[name]
     if name in (None, "") and len(fleet.models) == 1:
@@ -20,7 +29,38 @@ def find_model(fleet: Fleet, name: Any) -> Supervisor:
     if isinstance(name, str) and name:
         message = f"The model '{name[:200]}' does not exist. {offer}"
         raise ApiError(404, "model_not_found", message, param="model")
-    raise ApiError(400, "model_required", f"Give a model's name in `model`. {offer}", param="model")
+    raise ApiError(400, "model_required", f"Give a model's name in {where}. {offer}", param="model")
+
+
+def asked_model(scope: Scope) -> str | None:
+    """From `?model=`."""
+    query = scope["query_string"]
+    return dict(parse_qsl(query.decode("latin-1"))).get("model") if query else None
+
+
+async def find_holder(fleet: Fleet, response_id: str) -> Supervisor:
+    """The engines are asked, since each alone knows which responses it still has."""
+    if len(fleet.models) == 1:
+        return find_model(fleet, None)
+    path = URL(f"/v1/responses/{quote(response_id, safe='', errors='replace')}", encoded=True)
+
+    async def holds(supervisor: Supervisor) -> bool:
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError, RuntimeError):
+            if engine := supervisor.engine:
+                async with asyncio.timeout(_PATIENCE), engine.session.get(path) as response:
+                    return response.ok
+        return False
+
+    models = list(fleet.models.values())
+    for supervisor, found in zip(models, await asyncio.gather(*map(holds, models)), strict=True):
+        if found:
+            return supervisor
+    raise ApiError(
+        404,
+        "response_not_found",
+        "No model holds that response. vLLM stores them with VLLM_ENABLE_RESPONSES_API_STORE=1 in "
+        "the model's `env`, and until its engine restarts.",
+    )
 
 
 def with_model(body: bytes, name: str) -> bytes:

@@ -40,7 +40,7 @@ class Series(Collector):
         self, fleet: Fleet, requests: RequestCounts, recorders: Recorders | None = None
     ) -> None:
         self._models, self._requests = fleet.models, requests
-        self._recorders = recorders or {}
+        self._recorders = {} if recorders is None else recorders
 
     def collect(self) -> Iterator[Metric]:
         totals = [

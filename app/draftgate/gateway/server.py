@@ -15,6 +15,7 @@ from draftgate.gateway.acceptor import Acceptor
 from draftgate.gateway.app import create_app
 from draftgate.gateway.capture import Recorders, recording
 from draftgate.gateway.protocol import bounded_protocol
+from draftgate.gateway.reloading import Reader, Reloader
 from draftgate.supervisor.fleet import Fleet
 
 log = logging.getLogger(__name__)
@@ -50,19 +51,28 @@ class _Server(uvicorn.Server):
             await asyncio.sleep(0.05)
 
 
-async def serve(fleet: Fleet, keys: Keys, on_started: Callable[[str], None]) -> None:
-    """`on_started` gets the server's URL once every model has started or been given up."""
+async def serve(
+    fleet: Fleet, keys: Keys, on_started: Callable[[str], None], read: Reader | None = None
+) -> None:
+    """`on_started` gets the server's URL once every model has started or been given up.
+
+    `read` gives the config and the keys anew, for a reload.
+    """
     with recording(fleet.config) as recorders:
-        await _serve(fleet, keys, recorders, on_started)
+        await _serve(fleet, keys, recorders, on_started, Reloader(fleet, keys, read))
     log.info("Stopped")
 
 
 async def _serve(
-    fleet: Fleet, keys: Keys, recorders: Recorders, on_started: Callable[[str], None]
+    fleet: Fleet,
+    keys: Keys,
+    recorders: Recorders,
+    on_started: Callable[[str], None],
+    reloader: Reloader,
 ) -> None:
     settings = fleet.config.server
     tls = listener.tls_context(settings)
-    app = create_app(fleet, keys, recorders)
+    app = create_app(fleet, keys, recorders, reloader)
     config = uvicorn.Config(
         app,
         log_config=None,
@@ -82,6 +92,7 @@ async def _serve(
     with listener.listen(settings) as sock:
         url = listener.url(sock, settings)
         signals = _Signals(fleet)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.on_signal)
         _announce(sock, url, keys)
         http = asyncio.create_task(server.serve([sock]))
         tasks = [asyncio.create_task(fleet.run(lambda: on_started(url)))]
@@ -94,6 +105,7 @@ async def _serve(
             for task in done:
                 task.result()
         finally:
+            reloader.cancel()
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
@@ -117,16 +129,13 @@ def _announce(sock: socket.socket, url: str, keys: Keys) -> None:
 
 
 class _Signals:
-    """The first signal drains. The second stops at once. SIGHUP is neither."""
+    """The first signal drains. The second stops at once."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._first, self._second = asyncio.Event(), asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._received)
-        asyncio.get_running_loop().add_signal_handler(
-            signal.SIGHUP, log.info, "SIGHUP changes nothing. To stop the server, send SIGTERM"
-        )
 
     def _received(self) -> None:
         if self._first.is_set():

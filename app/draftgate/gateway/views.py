@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from draftgate.config import fields
 from draftgate.speculation.setting import Length
+from draftgate.supervisor.differences import Action
 from draftgate.supervisor.lifecycle import State
 
 
@@ -82,10 +83,37 @@ class ModelView(BaseModel):
     """Null while capture is off."""
     figures: Figures
     history: list[Moment]
+    tasks: list[str] = []
+    """vLLM's names for what the model does. Empty until it has started."""
+    routes: list[str] = []
+    adapters: list[str] = []
+    sleeping: bool = False
+
+
+ReloadOutcome = Literal["planned", "running", "done", "failed"]
+
+
+class ModelChange(BaseModel):
+    name: str
+    action: Action
+    changed: list[str]
+    """Its keys that differ, and `weights` where a local checkpoint was replaced."""
+    error: str | None = None
+
+
+class ReloadView(BaseModel):
+    outcome: ReloadOutcome
+    time: float
+    error: str | None = None
+    models: list[ModelChange] = []
+    applied: list[str] = []
+    """The server's settings that change at once."""
+    needs_restart: list[str] = []
 
 
 class ModelsView(BaseModel):
     models: list[ModelView]
+    last_reload: ReloadView | None = None
 
 
 class DrafterChange(BaseModel):

@@ -9,6 +9,10 @@ from draftgate.speculation.setting import Length, Setting
 
 STATS_ROUTE = "/draftgate/stats"
 LENGTH_ROUTE = "/draftgate/length"
+ABILITIES_ROUTE = "/draftgate/abilities"
+ENGINE_SCHEMA = "/engine/openapi.json"
+"""The gateway's path for an engine's /openapi.json."""
+LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 INTERPRETER_VARIABLE = "DRAFTGATE_TRITON_INTERPRETER"
 
 
@@ -80,6 +84,14 @@ class LengthChange(Message):
     length: Length
 
 
+class Abilities(Message):
+    """The answer of `ABILITIES_ROUTE`."""
+
+    tasks: tuple[str, ...] = ("generate",)
+    routes: frozenset[str] | None = None
+    """Each as its method and its path. None if the engine did not say."""
+
+
 class EngineStats(Message):
     """The answer of `STATS_ROUTE`. Counts run from the engine's start."""
 
@@ -90,3 +102,5 @@ class EngineStats(Message):
     unfinished_requests: int
     dead: bool
     length: LengthState
+    sleeping: bool = False
+    """Or paused: either way, its requests wait on purpose."""

@@ -1,6 +1,9 @@
 """A few concurrent prompts that warm an engine and show whether its drafter predicts anything."""
 
 import asyncio
+import io
+import wave
+from collections.abc import Collection
 from typing import Any
 
 import aiohttp
@@ -22,11 +25,18 @@ _POOR_RATE = 0.05
 _POOR_LENGTH = 1.25
 
 
-async def run(session: aiohttp.ClientSession) -> None:
-    # The last one samples, since sampling has kernels of its own to warm.
-    temperatures = [0.0] * (len(PROMPTS) - 1) + [0.5]
-    asked = (_ask(session, *pair) for pair in zip(PROMPTS, temperatures, strict=True))
-    for outcome in await asyncio.gather(*asked, _warm_logprobs(session), return_exceptions=True):
+async def run(session: aiohttp.ClientSession, tasks: Collection[str] = ("generate",)) -> None:
+    """`tasks` are vLLM's names for what the model does."""
+    if "generate" in tasks:
+        # The last one samples, since sampling has kernels of its own to warm.
+        temperatures = [0.0] * (len(PROMPTS) - 1) + [0.5]
+        asked = [_ask(session, *pair) for pair in zip(PROMPTS, temperatures, strict=True)]
+        asked.append(_warm_logprobs(session))
+    elif "transcription" in tasks:
+        asked = [_require_answer(session, "/v1/audio/transcriptions", data=_silence())]
+    else:
+        asked = [_require_answer(session, "/pooling", json={"input": PROMPTS})]
+    for outcome in await asyncio.gather(*asked, return_exceptions=True):
         if isinstance(outcome, BaseException):
             raise DraftgateError(f"the first request failed: {outcome}") from outcome
 
@@ -46,6 +56,22 @@ async def _ask(session: aiohttp.ClientSession, prompt: str, temperature: float) 
     # A 4xx is a working engine that dislikes this prompt: its context may be too short.
     if response.status >= 500:
         raise DraftgateError(f"status {response.status}, {answer[:300]}")
+
+
+async def _require_answer(session: aiohttp.ClientSession, route: str, **body: Any) -> None:
+    async with session.post(route, **body) as response:
+        # 501 is a model for a task of its own.
+        if response.status >= 500 and response.status != 501:
+            raise DraftgateError(f"status {response.status}, {(await response.text())[:300]}")
+
+
+def _silence() -> aiohttp.FormData:
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 2, 16_000, 0, "NONE", ""))
+        sound.writeframes(bytes(16_000))
+    form = aiohttp.FormData({"max_completion_tokens": "4"})
+    form.add_field("file", file.getvalue(), filename="silence.wav")
+    return form
 
 
 async def _warm_logprobs(session: aiohttp.ClientSession) -> None:

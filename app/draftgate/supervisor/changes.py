@@ -30,7 +30,7 @@ async def change(
             "unknown_drafter",
             f"The config declares no such drafter. The choices: {', '.join(declared)}.",
         )
-    serving = _require_settled(supervisor)
+    serving = require_settled(supervisor)
     if drafter is None or (drafter == serving.drafter and supervisor.engine):
         if length is not None:
             await _set_length(supervisor, length)
@@ -50,11 +50,11 @@ async def change(
         else:
             _require_offered(length, 0, ())
         choice = with_length(choice, length)
-    _require_settled(supervisor)
+    require_settled(supervisor)
     return supervisor.request_swap(choice)
 
 
-def _require_settled(supervisor: Supervisor) -> Choice:
+def require_settled(supervisor: Supervisor) -> Choice:
     swap = supervisor.last_swap
     if swap and not swap.done.is_set():
         doing = f"swapping to '{swap.choice.drafter}'"

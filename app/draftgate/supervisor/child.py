@@ -25,7 +25,8 @@ class GatewayProcess:
     """Serves `config` on a free loopback port, with an admin key and no API key."""
 
     def __init__(self, config: Config, log_path: Path) -> None:
-        server = Server(port=0, access_log="off", shutdown_timeout=0, log_dir=config.server.log_dir)
+        logs = {"access_log": "off", "engine_log": "file", "log_dir": config.server.log_dir}
+        server = Server.model_validate({"port": 0, "shutdown_timeout": 0, **logs})
         # Our own requests are no traffic to learn from.
         models = {name: m.model_copy(update={"capture": None}) for name, m in config.models.items()}
         self._config = config.model_copy(update={"server": server, "models": models})

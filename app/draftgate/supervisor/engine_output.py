@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from draftgate.outlet import Outlet, dropped_lines
 from draftgate.supervisor import logs
+from draftgate.supervisor.echo import Echo
 
 _KEPT_BYTES = 2**18
 
@@ -15,9 +17,11 @@ _KEPT_BYTES = 2**18
 class EngineOutput:
     """Copied to the log file if there is one. Its end stays in memory, to explain a failure."""
 
-    def __init__(self, file: Path | None) -> None:
+    def __init__(
+        self, file: Path | None, echo: Echo | None = None, max_bytes: int | None = None
+    ) -> None:
         self.size = 0
-        self._file = file
+        self._file, self._echo, self._max_bytes = file, echo, max_bytes
         self._end = bytearray()
         self._pipe: int | None = None
         self._outlet: Outlet | None = None
@@ -31,8 +35,9 @@ class EngineOutput:
             asyncio.get_running_loop().add_reader(self._pipe, self._read)
             with contextlib.suppress(OSError):
                 if self._file:
-                    descriptor = os.open(self._file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-                    self._outlet = Outlet(descriptor, str(self._file))
+                    limit = self._max_bytes
+                    rotate = partial(logs.rotated, self._file, limit) if limit else None
+                    self._outlet = Outlet(logs.open_log(self._file), str(self._file), rotate)
             yield theirs
         finally:
             os.close(theirs)
@@ -45,6 +50,8 @@ class EngineOutput:
     async def close(self) -> None:
         self._read()
         self._close_pipe()
+        if self._echo:
+            self._echo.feed(b"")
         if self._outlet:
             self._outlet.close()
             await asyncio.to_thread(self._outlet.flush)
@@ -62,6 +69,8 @@ class EngineOutput:
         self.size += len(data)
         self._end += data
         del self._end[:-_KEPT_BYTES]
+        if self._echo:
+            self._echo.feed(data)
         if self._outlet:
             self._outlet.put(data, "engine")
         else:

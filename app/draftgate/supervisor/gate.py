@@ -97,6 +97,9 @@ class Gate:
         self._trial = self._suspects.trial(())
         self._turn_ends = 0.0
 
+    def set_limits(self, limit: int, hold_timeout: float, quarantine: float) -> None:
+        self._limit, self._hold_timeout, self._suspects.quarantine = limit, hold_timeout, quarantine
+
     @property
     def in_flight(self) -> int:
         """Held requests included."""

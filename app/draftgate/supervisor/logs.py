@@ -67,6 +67,21 @@ def new_log_if_possible(folder: Path, model: str) -> Path | None:
         return None
 
 
+def open_log(log: Path) -> int:
+    return os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+
+
+def rotated(log: Path, limit: int, descriptor: int) -> int:
+    """A full file becomes NAME.1.log, in place of the one before it."""
+    with contextlib.suppress(OSError):
+        if os.fstat(descriptor).st_size >= limit:
+            with contextlib.suppress(FileNotFoundError):
+                log.replace(log.with_suffix(".1.log"))
+            descriptor, full = open_log(log), descriptor
+            os.close(full)
+    return descriptor
+
+
 def last_line(log: Path) -> str:
     lines = _tail(log, 2**13)
     return lines[-1][:110] if lines else ""

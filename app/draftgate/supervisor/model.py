@@ -8,18 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from draftgate.config.schema import NONE, Model
-from draftgate.drafters.findings import Finding
 from draftgate.drafters.plan import Plan
 from draftgate.drafters.resolved import ResolvedModel, resolve_model
 from draftgate.messages.launch import LengthState
 from draftgate.speculation.setting import Length
 from draftgate.supervisor import canary, incidents
+from draftgate.supervisor.adapters import Adapters
 from draftgate.supervisor.gate import Gate, Reason
 from draftgate.supervisor.incidents import Incident
 from draftgate.supervisor.ledger import Labels, Ledger
 from draftgate.supervisor.lifecycle import State as State
 from draftgate.supervisor.lifecycle import check_change
 from draftgate.supervisor.process import EngineProcess
+from draftgate.supervisor.stamps import Stamp, stamp
 from draftgate.supervisor.starter import Choice, Started, Starter, StartError
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,9 @@ class Swap:
     finished: float | None = None
     error: str | None = None
     done: asyncio.Event = field(default_factory=asyncio.Event)
+    resolved: ResolvedModel | None = None
+    """The model's new settings, where a reload brings some."""
+    devices: tuple[int, ...] | None = None
 
     def finish(self, error: str | None) -> None:
         if not self.done.is_set():
@@ -56,8 +60,12 @@ class Supervisor:
         self.last_incident: Incident | None = None
         self.last_swap: Swap | None = None
         self.cards: dict[str, dict[str, Any]] = {}
+        self.adapters = Adapters()
+        self.resolved: ResolvedModel | None = None
+        self.weights: Stamp = frozenset()
+        """Of the local checkpoints, as the engine loaded them."""
+        self.tasks: tuple[str, ...] = ()
         self._state: State = "starting"
-        self._doubts: tuple[Finding, ...] = ()
         self._starter = starter
         self._started: Started | None = None
         self._swap_asked = asyncio.Event()
@@ -100,10 +108,37 @@ class Supervisor:
             )
         return warnings
 
-    def request_swap(self, choice: Choice) -> Swap:
+    @property
+    def adapter_names(self) -> tuple[str, ...]:
+        return self.adapters.names(self.model.adapters)
+
+    async def note_adapter(
+        self, request: dict[str, Any], engine: EngineProcess, *, loaded: bool
+    ) -> None:
+        self.adapters.note(request, loaded=loaded)
+        self.cards = await engine.cards()
+
+    def adopt(self, resolved: ResolvedModel) -> None:
+        """Takes on new settings. Those that an engine starts with wait for its next start."""
+        model = resolved.model
+        self.resolved, self.model, self.plans = resolved, model, dict(resolved.plans)
+        self.gate.set_limits(
+            model.max_queued_requests, model.hold_timeout, model.quarantine_seconds
+        )
+        if self.engine:
+            self.engine.stall_timeout = model.stall_timeout
+            self.selected = model.drafter
+
+    def request_swap(
+        self,
+        choice: Choice,
+        resolved: ResolvedModel | None = None,
+        devices: tuple[int, ...] | None = None,
+    ) -> Swap:
         assert self.choice
-        self.plans[choice.drafter] = choice.plan
-        self.last_swap = Swap(self.choice.drafter, choice)
+        if resolved is None:
+            self.plans[choice.drafter] = choice.plan
+        self.last_swap = Swap(self.choice.drafter, choice, resolved=resolved, devices=devices)
         self._swap_asked.set()
         return self.last_swap
 
@@ -123,10 +158,15 @@ class Supervisor:
         if at_once:
             self.gate.interrupt(Reason.SHUTDOWN)
 
+    async def retire(self) -> None:
+        """After `run` has ended."""
+        if engine := self.engine:
+            await self._stop(engine)
+
     async def run(self, resolved: ResolvedModel | None = None) -> None:
         resolved = resolved or await asyncio.to_thread(resolve_model, self.name, self.model)
         self.model, self.selected = resolved.model, resolved.model.drafter
-        self._doubts = resolved.target_findings
+        self.resolved = resolved
         self.plans = {**resolved.plans, **self.plans}  # Any that a caller gave beforehand stand.
         self.choice = Choice(self.selected, self.plans[self.selected])
         try:
@@ -156,13 +196,22 @@ class Supervisor:
         finally:
             asked.cancel()
 
-    async def _start(self, choice: Choice) -> StartError | None:
-        began = time.monotonic()
+    async def _start(self, choice: Choice, new: ResolvedModel | None = None) -> StartError | None:
+        """`new` settings are taken on only if the engine starts with them."""
+        began, resolved = time.monotonic(), new or self.resolved
+        model, doubts = (
+            new.model if new else self.model,
+            resolved.target_findings if resolved else (),
+        )
+        weights = await asyncio.to_thread(stamp, model, choice.plan)
         try:
-            started = await self._starter.start(self.name, self.model, choice)
+            started = await self._starter.start(self.name, model, choice, self.adapters)
         except StartError as error:
-            self.last_incident = incidents.at_start(error, self.model.model, choice, self._doubts)
+            self.last_incident = incidents.at_start(error, model.model, choice, doubts)
             return self.last_error
+        if new:
+            self.adopt(new)
+        self.weights, self.tasks = weights, started.engine.abilities.tasks
         self._started, self.choice, self.cards = started, choice, started.cards
         self._ready_since = time.monotonic()
         self.ledger.open(Labels(choice.drafter, choice.method), self._ready_since)
@@ -258,9 +307,12 @@ class Supervisor:
         self._become("swapping")
         crashed = engine.fault.result().reason if engine and engine.fault.done() else None
         self.restarts[crashed or "swap"] += 1
-        if not (error := await self._start(swap.choice)):
+        devices = self._starter.assign(self.name, swap.devices) if swap.resolved else None
+        if not (error := await self._start(swap.choice, swap.resolved)):
             self.selected, self._failures = swap.choice.drafter, 0
             return swap.finish(None)
+        if swap.resolved:
+            self._starter.assign(self.name, devices)
         log.error("%s: %s did not start, going back", self.name, swap.choice.drafter)
         if engine:
             await self._bring_back("swap")

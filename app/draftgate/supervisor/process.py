@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import signal
 import tempfile
@@ -18,7 +19,15 @@ import aiohttp
 from draftgate.config.keys import KEY_VARIABLES
 from draftgate.descriptors import exhausted
 from draftgate.errors import DraftgateError
-from draftgate.messages.launch import LENGTH_ROUTE, STATS_ROUTE, EngineStats, Launch, StartFailure
+from draftgate.messages.launch import (
+    ABILITIES_ROUTE,
+    LENGTH_ROUTE,
+    STATS_ROUTE,
+    Abilities,
+    EngineStats,
+    Launch,
+    StartFailure,
+)
 from draftgate.polling import Polled
 from draftgate.speculation.counters import Counters
 from draftgate.supervisor import blocks, downloads, logs
@@ -45,14 +54,16 @@ class Fault:
 
 
 class EngineProcess:
-    def __init__(self, drafter: str, log: Path | None) -> None:
+    def __init__(self, drafter: str, log: Path | None, output: EngineOutput | None = None) -> None:
         self.drafter, self.log = drafter, log
+        self.abilities = Abilities()
+        self.stall_timeout = math.inf
         self.fault: asyncio.Future[Fault] = asyncio.get_running_loop().create_future()
         """Done once the engine can serve no more."""
         self.stats = Polled(self._read_stats)
         self.metrics = Polled(self._read_metrics)
         self._group = ProcessGroup()
-        self._output = EngineOutput(log)
+        self._output = output or EngineOutput(log)
         self._socket = EngineSocket(self._group.folder / "engine.sock")
         self._failure_file = self._group.folder / "failure.json"
         self._folder_was_removed = False
@@ -80,6 +91,15 @@ class EngineProcess:
     async def listening(self) -> None:
         while not (self._socket.hold() and await self.stats.refresh(5)):
             await asyncio.sleep(_TICK)
+        async with self._watching.get(ABILITIES_ROUTE) as response:
+            if response.ok:
+                self.abilities = Abilities.model_validate_json(await response.read())
+
+    async def cards(self) -> dict[str, dict[str, Any]]:
+        """vLLM's entries of `/v1/models`, by name."""
+        async with self.session.get("/v1/models") as response:
+            listed = (await response.json())["data"] if response.ok else []
+        return {card["id"]: card for card in listed}
 
     async def downloading(self) -> str | None:
         return await asyncio.to_thread(lambda: downloads.under_way(self._group.open_files()))
@@ -110,8 +130,8 @@ class EngineProcess:
         on_counts: Callable[[Counters], None],
     ) -> None:
         """From here on the engine is watched for stalls, and what it generates is counted."""
-        self._on_counts = on_counts
-        self._tasks.append(asyncio.create_task(self._watch_progress(stall_timeout, in_use)))
+        self._on_counts, self.stall_timeout = on_counts, stall_timeout
+        self._tasks.append(asyncio.create_task(self._watch_progress(in_use)))
 
     async def is_lost(self) -> bool:
         """After a failed request: is it the engine that failed?"""
@@ -190,10 +210,14 @@ class EngineProcess:
                 self._group.folder,
             )
 
-    async def _watch_progress(self, timeout: float, in_use: Callable[[], bool]) -> None:
+    async def _watch_progress(self, in_use: Callable[[], bool]) -> None:
+        while not self.fault.done():
+            await self._watch_with(self.stall_timeout, in_use)
+
+    async def _watch_with(self, timeout: float, in_use: Callable[[], bool]) -> None:
         watchdog = Watchdog(timeout, self._group.cpu_seconds)
         interval = min(1, timeout / 4)
-        while not self.fault.done():
+        while not self.fault.done() and timeout == self.stall_timeout:
             await asyncio.sleep(interval)
             answered = await self.stats.refresh(max(interval, 0.5))
             if answered:
@@ -204,6 +228,7 @@ class EngineProcess:
             holds_requests = stats.unfinished_requests > 0 if answered else in_use()
             if exhausted(self.stats.error):
                 holds_requests = False  # It could not be asked, so this time does not count.
+            holds_requests &= not (answered and stats.sleeping)
             if watchdog.stalled(time.monotonic(), stats.progress, holds_requests):
                 self._fail(Fault("stall", f"no progress within stall_timeout ({timeout:g} s)"))
 

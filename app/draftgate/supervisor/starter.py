@@ -6,11 +6,10 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-import aiohttp
 
 from draftgate import installed
 from draftgate.config.schema import AUTO, Model
@@ -18,6 +17,9 @@ from draftgate.drafters.devices import occupied_gpus
 from draftgate.drafters.plan import Plan
 from draftgate.errors import DraftgateError
 from draftgate.supervisor import blocks, canary, logs
+from draftgate.supervisor.adapters import Adapters
+from draftgate.supervisor.echo import Echo
+from draftgate.supervisor.engine_output import EngineOutput
 from draftgate.supervisor.process import EngineProcess, Fault
 from draftgate.supervisor.turns import Turns
 
@@ -74,10 +76,14 @@ class Starter:
     """By model. Empty on a CPU."""
     engines: int
     metrics_window: float
+    echoes: bool = False
+    max_log_bytes: int | None = None
     _turns: Turns = field(default_factory=Turns)
     _live: set[EngineProcess] = field(default_factory=set)
 
-    async def start(self, name: str, model: Model, choice: Choice) -> Started:
+    async def start(
+        self, name: str, model: Model, choice: Choice, adapters: Adapters | None = None
+    ) -> Started:
         options = dict(choice.plan.engine)
         if devices := self.devices.get(name):
             options["device_ids"] = list(devices)
@@ -85,10 +91,16 @@ class Starter:
         async with self._turns.take(occupied_gpus(options, env) if self.devices else set()):
             engine, file = None, logs.new_log_if_possible(self.log_folder, name)
             try:
-                engine = EngineProcess(choice.drafter, file)
+                output = EngineOutput(file, Echo(name) if self.echoes else None, self.max_log_bytes)
+                engine = EngineProcess(choice.drafter, file, output)
                 self._live.add(engine)
                 self._launch(engine, name, model, choice, options)
-                return await _watch_start(engine, name, model.start_timeout, choice)
+                warming = _warm(engine, name, model, choice, adapters or Adapters())
+                return await _watch_start(engine, name, model.start_timeout, warming)
+            except asyncio.CancelledError:
+                if engine:
+                    engine.kill()  # Its model is being removed, or the server is ending.
+                raise
             except StartError as error:
                 assert engine
                 fault = _with_hosts_part(error.fault, engine)
@@ -103,6 +115,13 @@ class Starter:
                 remedy = blocks.remedy(str(error)) or blocks.LAUNCH_REMEDY
                 fault = Fault("crash", f"cannot launch it: {error}. {remedy}", by_host=True)
                 raise StartError(fault, None) from error
+
+    def assign(self, name: str, devices: tuple[int, ...] | None) -> tuple[int, ...] | None:
+        """Gives the GPUs that the model had before."""
+        before = self.devices.get(name)
+        if self.devices:
+            self.devices[name] = devices
+        return before
 
     async def stop(self, engine: EngineProcess, *, gently: bool) -> None:
         # Even a broken engine gets a moment, in which vLLM frees its shared memory.
@@ -149,9 +168,11 @@ def _with_hosts_part(fault: Fault, engine: EngineProcess) -> Fault:
     return fault
 
 
-async def _watch_start(engine: EngineProcess, name: str, timeout: float, choice: Choice) -> Started:
+async def _watch_start(
+    engine: EngineProcess, name: str, timeout: float, warm: Coroutine[Any, Any, Started]
+) -> Started:
     began = time.monotonic()
-    warming = asyncio.create_task(_warm(engine, name, choice))
+    warming = asyncio.create_task(warm)
     pending: list[asyncio.Future[Any]] = [warming, engine.fault]
     try:
         while not any(future.done() for future in pending):
@@ -185,10 +206,12 @@ def _too_late(timeout: float, download: str | None) -> Fault:
     return Fault("stall", f"{late}. Raise it if that is short")
 
 
-async def _warm(engine: EngineProcess, name: str, choice: Choice) -> Started:
+async def _warm(
+    engine: EngineProcess, name: str, model: Model, choice: Choice, adapters: Adapters
+) -> Started:
     await engine.listening()
     log.info("%s: loaded, running the canary prompts", name)
-    await canary.run(engine.session)
+    await canary.run(engine.session, engine.abilities.tasks)
     if not await engine.stats.refresh(60) or not (stats := engine.stats.value):
         raise DraftgateError("the engine stopped answering after its first requests")
     if stats.length.setting == AUTO:
@@ -197,11 +220,6 @@ async def _warm(engine: EngineProcess, name: str, choice: Choice) -> Started:
     warnings = (
         installed.version_warning(stats.vllm_version),
         canary.warning(choice.drafter, stats.counters) if learned else None,
+        *await adapters.restore(engine.session, model.adapters),
     )
-    return Started(engine, tuple(filter(None, warnings)), await _cards(engine.session))
-
-
-async def _cards(session: aiohttp.ClientSession) -> dict[str, dict[str, Any]]:
-    async with session.get("/v1/models") as response:
-        listed = (await response.json())["data"] if response.ok else []
-    return {card["id"]: card for card in listed}
+    return Started(engine, tuple(filter(None, warnings)), await engine.cards())

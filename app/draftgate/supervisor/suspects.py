@@ -31,7 +31,7 @@ class Suspects:
     """Requests are known by a key, which the copies of one share."""
 
     def __init__(self, quarantine: float) -> None:
-        self._quarantine = quarantine
+        self.quarantine = quarantine
         self._records: dict[Hashable, _Record] = {}
         self._forget_at = math.inf
         self._refused_until: dict[Hashable, float] = {}
@@ -41,7 +41,7 @@ class Suspects:
 
     def refused_for(self, key: Hashable, now: float) -> float:
         """Seconds of quarantine left."""
-        return max(0, min(self._quarantine, self._refused_until.get(key, now) - now))
+        return max(0, min(self.quarantine, self._refused_until.get(key, now) - now))
 
     def failed(
         self, held: dict[Hashable, float], now: float, exposed: Collection[Hashable] = ()
@@ -97,5 +97,5 @@ class Suspects:
         """The clocks run from here, since a restart may take longer than they do."""
         self._forget_at = now + _MEMORY
         # Another drafter may cope with what this one did not.
-        latest = now + self._quarantine * same_drafter
+        latest = now + self.quarantine * same_drafter
         self._refused_until = {key: min(end, latest) for key, end in self._refused_until.items()}

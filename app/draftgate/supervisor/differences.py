@@ -1,0 +1,112 @@
+"""What a new config asks of a running server."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from draftgate import installed
+from draftgate.config.schema import Model, Server
+from draftgate.drafters.devices import assign_devices
+from draftgate.drafters.resolved import ResolvedConfig, ResolvedModel
+from draftgate.errors import ConfigError
+from draftgate.speculation.setting import offered
+from draftgate.supervisor.fleet import Fleet
+from draftgate.supervisor.model import Supervisor
+from draftgate.supervisor.stamps import stamp
+
+Action = Literal["keep", "update", "set_length", "swap", "start", "stop"]
+Devices = tuple[int, ...] | None
+
+# Those that are read for each request.
+LIVE_SETTINGS = (
+    *("max_body_bytes", "max_json_depth", "max_json_values", "max_buffered_bytes"),
+    *("max_n", "max_sequences", "shutdown_timeout"),
+)
+_LENGTH = "num_speculative_tokens"
+
+
+@dataclass(frozen=True)
+class Step:
+    action: Action
+    wanted: ResolvedModel | None = None
+    changed: tuple[str, ...] = ()
+    devices: Devices = None
+
+
+@dataclass(frozen=True)
+class Differences:
+    models: dict[str, Step]
+    server: dict[str, Any]
+    """The settings that change at once."""
+    needs_restart: tuple[str, ...]
+
+
+async def compare(fleet: Fleet, resolved: ResolvedConfig) -> Differences:
+    _require_free_names(fleet, resolved)
+    devices = {} if installed.is_cpu_build() else assign_devices(resolved.config, fleet.gpus())
+    steps = {name: Step("stop") for name in fleet.models if name not in resolved.models}
+    for name, wanted in resolved.models.items():
+        if supervisor := fleet.models.get(name):
+            plan = wanted.plans[wanted.model.drafter]
+            weights = await asyncio.to_thread(stamp, wanted.model, plan)
+            gpus = fleet.gpus().get(name)
+            moved = bool(devices.get(name) and gpus and devices[name] != gpus)
+            steps[name] = _step(supervisor, wanted, weights, moved, devices.get(name))
+        else:
+            steps[name] = Step("start", wanted, devices=devices.get(name))
+    old, new = fleet.config.server, resolved.config.server
+    changed = [key for key in Server.model_fields if getattr(old, key) != getattr(new, key)]
+    live = {key: getattr(new, key) for key in changed if key in LIVE_SETTINGS}
+    return Differences(steps, live, tuple(key for key in changed if key not in live))
+
+
+def _require_free_names(fleet: Fleet, resolved: ResolvedConfig) -> None:
+    for name, model in resolved.config.models.items():
+        for served in (name, *model.aliases, *model.adapters):
+            owner = fleet.by_served_name.get(served)
+            stays = owner and owner.name in resolved.models and owner.name != name
+            if owner and stays and served in owner.adapters.loaded:
+                raise ConfigError(
+                    f"models.{name} would answer to '{served}', an adapter that was loaded into "
+                    f"{owner.name}. Rename one, or unload it"
+                )
+
+
+def _step(
+    running: Supervisor, wanted: ResolvedModel, weights: object, moved: bool, devices: Devices
+) -> Step:
+    old, new = running.model, wanted.model
+    changed = [key for key in Model.model_fields if getattr(old, key) != getattr(new, key)]
+    same_drafter = running.choice is not None and running.choice.drafter == new.drafter
+    replaced = same_drafter and weights != running.weights
+    changed += ["weights"] * replaced + ["devices"] * (moved and "devices" not in changed)
+    action: Action
+    if running.state == "failed" or replaced or moved:
+        action = "swap"
+    elif not changed:
+        action = "keep"  # With whatever an operator has selected since.
+    elif not same_drafter or _launch(old, new.drafter) != _launch(new, new.drafter):
+        action = "swap"
+    else:
+        action = _for_length(running, new)
+    return Step(action, wanted, tuple(changed), devices)
+
+
+def _launch(model: Model, drafter: str) -> object:
+    """All that an engine is started with, but for the length."""
+    declared = model.drafters.get(drafter)
+    return (
+        (model.model, model.aliases, model.devices, model.per_request_length),
+        (model.engine_options(drafter), model.environment(drafter)),
+        declared and declared.model_dump(exclude={_LENGTH, "engine", "env"}),
+    )
+
+
+def _for_length(running: Supervisor, new: Model) -> Action:
+    if not (declared := new.drafters.get(new.drafter)):
+        return "update"
+    length, state = declared.num_speculative_tokens, running.length
+    before = running.model.drafters[new.drafter].num_speculative_tokens
+    if length in (before, state.setting):
+        return "update"
+    return "set_length" if length in offered(state.candidates) else "swap"

@@ -1,0 +1,178 @@
+"""A changed config file, applied to a running server."""
+
+import os
+import signal
+
+import pytest
+
+from tests import harness
+from tests.faults.support import COMMAND, DRAFTERS, TARGET, ask, code, in_flight, model, serve
+from tests.harness import wait_for
+
+START = {"a": model(drafters=DRAFTERS, drafter="second"), "b": model()}
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    (file := tmp_path_factory.mktemp("keys") / "api").write_text("old")
+    return file
+
+
+@pytest.fixture(scope="module")
+def shared(keys):
+    with serve("--max-n", 5, models=START, env={"DRAFTGATE_API_KEY_FILE": str(keys)}) as gateway:
+        gateway.http.headers["Authorization"] = "Bearer old"
+        yield gateway
+
+
+@pytest.fixture
+def gateway(shared):
+    yield shared
+    assert shared.reload({"models": START}).is_success
+
+
+def actions(response):
+    return {each["name"]: each["action"] for each in response.json()["models"]}
+
+
+def engines(gateway):
+    return {engine.pid for engine in gateway.engines()}
+
+
+def worked(gateway):
+    return gateway.metrics().get("draftgate_last_reload_successful")
+
+
+def with_a(**settings):
+    return {
+        "models": START | {"a": model(**{"drafters": DRAFTERS, "drafter": "second"} | settings)}
+    }
+
+
+def test_a_new_model_starts_and_a_removed_one_drains(gateway, tmp_path):
+    wanted, before = {"models": {"a": START["a"], "c": model()}}, engines(gateway)
+    plan = gateway.reload(wanted, dry_run=True)
+    assert actions(plan) == {"a": "keep", "b": "stop", "c": "start"}
+    assert engines(gateway) == before and ask(gateway, model="b").is_success
+    with in_flight(gateway, model="b", until=str(tmp_path / "go")) as [running]:
+        assert gateway.reload(wanted, wait=False).status_code == 202
+        wait_for(lambda: ask(gateway, model="b").status_code == 404)
+        assert code(gateway.reload(wanted)) == (409, "busy")
+        (tmp_path / "go").touch()
+        assert running.result().is_success
+    wait_for(
+        lambda: gateway.admin("/admin/models", "GET").json()["last_reload"]["outcome"] == "done"
+    )
+    assert ask(gateway, model="c").json()["model"] == "c"
+    assert len(engines(gateway)) == 2 and len(engines(gateway) & before) == 1
+    assert gateway.metrics().values("draftgate_engine_up") == [1, 1]
+
+
+def test_a_changed_model_swaps_with_its_requests_held(gateway, tmp_path):
+    wanted = with_a(engine={"wait_for": str(tmp_path / "go"), "seed": 7}, aliases=["too"])
+    response = gateway.reload(wanted, wait=False)
+    assert response.json()["models"][0]["changed"] == ["aliases", "engine"]
+    wait_for(lambda: gateway.model("a")["state"] == "swapping")
+    with in_flight(gateway, model="a", act="echo") as [held]:
+        assert ask(gateway, model="b").is_success
+        (tmp_path / "go").touch()
+        assert held.result().json()["options"]["seed"] == 7
+    wait_for(lambda: ask(gateway, model="too").is_success)
+
+
+def test_a_model_that_fails_rolls_back_and_the_rest_is_applied(gateway):
+    wanted = with_a(engine={"fail_if": "/"}, aliases=["too"])
+    wanted["models"] |= {"bad": model(engine={"fail_if": "/"}), "good": model()}
+    response = gateway.reload(wanted)
+    assert code(response) == (502, "reload_failed") and response.text.count("bad weights") == 2
+    assert "fail_if" not in ask(gateway, model="a", act="echo").json()["options"]
+    names = [card["id"] for card in gateway.http.get("/v1/models").json()["data"]]
+    assert (names, worked(gateway)) == (["a", "b", "good"], 0)
+    assert actions(gateway.reload(wanted, dry_run=True))["a"] == "swap"
+
+
+def test_a_length_and_a_models_limits_change_with_no_restart(gateway, tmp_path):
+    before = engines(gateway)
+    for length in (3, 1, "auto"):
+        drafters = DRAFTERS | {"second": DRAFTERS["second"] | {"num_speculative_tokens": length}}
+        assert actions(gateway.reload(with_a(drafters=drafters)))["a"] == "set_length"
+        assert gateway.model("a")["num_speculative_tokens"] == length
+    response = gateway.reload(with_a(max_queued_requests=1, capture=str(tmp_path)))
+    assert actions(response) == {"a": "update", "b": "keep"}
+    with in_flight(gateway, model="a", until=str(tmp_path / "go")):
+        assert code(ask(gateway, model="a")) == (503, "queue_full")
+        (tmp_path / "go").touch()
+    wait_for(lambda: gateway.model("a")["capture"]["captured"] == 1)
+    assert engines(gateway) == before
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ("models: [", "bad YAML"),
+        ({"models": {"a": {"model": TARGET, "engine": {"sede": 1}}}}, "Did you mean 'seed'"),
+        ({"models": {"a": model(drafter="eagle3")}}, "needs a draft checkpoint"),
+    ],
+)
+def test_a_bad_config_changes_nothing_and_says_why(gateway, config, words):
+    before = engines(gateway)
+    response = gateway.reload(config)
+    assert code(response) == (422, "bad_config") and words in response.text
+    wait_for(lambda: words in gateway.log)
+    assert (engines(gateway), worked(gateway)) == (before, 0)
+    assert gateway.reload({"models": START}).is_success and worked(gateway) == 1
+
+
+def test_flags_beat_the_file_and_what_needs_a_restart_is_named(gateway):
+    server = {"max_n": 9, "max_sequences": 2, "host": "127.0.0.2"}
+    answer = gateway.reload({"server": server, "models": START}).json()
+    assert (answer["applied"], answer["needs_restart"]) == (
+        ["server.max_sequences"],
+        ["server.host"],
+    )
+    assert code(ask(gateway, model="a", n=6)) == (400, "n_too_large")
+    assert code(ask(gateway, model="a", n=3)) == (400, "too_many_sequences")
+    wait_for(lambda: "until the server is restarted: server.host" in gateway.log)
+
+
+def test_sighup_reads_the_keys_again(gateway, keys):
+    keys.write_text("new")
+    gateway.process.send_signal(signal.SIGHUP)
+    wait_for(lambda: ask(gateway, model="a").status_code == 401)
+    assert ask(gateway, model="a", headers={"Authorization": "Bearer new"}).is_success
+    keys.write_text("old")
+    wait_for(lambda: gateway.admin("/admin/reload", dry_run=True).is_success)
+
+
+def test_weights_that_were_replaced_in_their_folder_are_loaded(tmp_path):
+    (weights := tmp_path / "model.safetensors").touch()
+    config = {"models": {"m": {"model": str(tmp_path)}}}
+    with serve(**config) as gateway:
+        assert actions(gateway.reload(config)) == {"m": "keep"}
+        os.utime(weights, (1, 1))
+        assert gateway.reload(config).json()["models"][0]["changed"] == ["weights"]
+        assert actions(gateway.reload(config)) == {"m": "keep"}
+
+        response = gateway.reload({"models": {"other": model(engine={"fail_if": "/"})}})
+        assert code(response) == (502, "reload_failed")
+        assert ask(gateway).json()["model"] == "m", "the last model is brought back"
+
+
+def test_a_model_keeps_its_gpu_when_others_come_and_go():
+    def gpus(name):
+        return ask(gateway, model=name, act="echo").json()["options"].get("device_ids")
+
+    with serve(models={"a": model()}, env={"AS_ON_GPUS": "1"}) as gateway:
+        assert actions(gateway.reload({"models": {"b": model(), "a": model()}}))["a"] == "keep"
+        assert (gpus("a"), gpus("b")) == (None, [1])
+        assert actions(gateway.reload({"models": {"b": model()}}))["b"] == "keep"
+        assert gateway.reload({"models": {"b": model(), "c": model(devices=[1])}}).is_success
+        assert (gpus("b"), gpus("c")) == ([0], [1])
+
+
+def test_with_no_config_file_there_is_nothing_to_reload():
+    with harness.serve(None, TARGET, command=COMMAND) as gateway:
+        assert code(gateway.admin("/admin/reload")) == (409, "no_config_file")
+        gateway.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: gateway.log.count("nothing to reload") == 2)
+        assert ask(gateway).is_success
