@@ -86,3 +86,16 @@ def test_an_alias_of_itself_is_refused(read):
 def test_a_configs_encoding_is_never_guessed(read):
     with pytest.raises(ConfigError, match="line 2: not UTF-8"):
         read("models:\n  café: a/b\n".encode("cp1252"))
+
+
+def test_text_stays_under_an_abbreviated_or_a_dotted_key(read):
+    config = read("model: a/b\ncode-rev: 1.10\nspeculative-config.revision: 1.20\nspec-model: c/d")
+    [model] = config.models.values()
+    assert model.engine == {"code_revision": "1.10"}
+    assert [each.vllm_keys["revision"] for each in model.drafters.values()] == ["1.20"]
+
+
+def test_a_mapping_written_as_json_text_keeps_its_other_keys_under_a_flag(tmp_path):
+    (file := tmp_path / "c.yaml").write_text("""override-generation-config: '{"top_k": 5}'""")
+    model = load(["a/b", "--override-generation-config.min_p", "0"], {}, file).config.models["a/b"]
+    assert model.engine == {"override_generation_config": {"top_k": 5, "min_p": 0}}

@@ -140,8 +140,20 @@ def test_a_newer_vllm_gets_what_we_do_not_know_with_a_warning(install, check):
 
 
 def test_so_does_a_vllm_with_a_plugin(monkeypatch, check):
-    monkeypatch.setattr(facts, "_has_plugins", lambda: True)
+    monkeypatch.setattr(facts, "_has_plugins", lambda _: True)
     assert check("target --plugins-own-option 1")[0] == 0
+
+
+def test_a_plugin_on_the_models_own_path_counts(tmp_path):
+    (info := tmp_path / "extra-1.dist-info").mkdir()
+    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nextra = extra:register\n")
+    assert not facts.judge_for({"PYTHONPATH": str(tmp_path)}).has_last_word
+    assert facts.judge_for({}).has_last_word
+
+
+def test_heads_that_cannot_be_split_are_named_with_no_drafter_too(check):
+    status, said = check("target -tp 7 --hf-overrides.num_attention_heads 4")
+    assert status == 1 and "cannot be split over 7" in said
 
 
 def test_a_drafter_for_another_version_fails_alone(install, check, tmp_path):
@@ -178,6 +190,7 @@ LINEAR = {"quant_method": "compressed-tensors", "config_groups": {"g": {"targets
     [
         (LINEAR | {"ignore": ["lm_head"]}, "BF16", True),
         (LINEAR | {"ignore": ["re:^mtp.*"]}, "BF16", False),
+        (LINEAR | {"ignore": ["mtp", "mtp*"]}, "BF16", True),
         (LINEAR | {"ignore": ["re:("]}, "BF16", True),
         (LINEAR | {"config_groups": {"g": {"targets": [r"re:model\.layers.*"]}}}, "BF16", False),
         ({"quant_method": "fp8", "modules_to_not_convert": ["mtp.fc"]}, "BF16", True),
@@ -214,3 +227,11 @@ def test_a_default_min_p_is_named_before_loading(install, check, tmp_path, versi
     (tmp_path / "target/generation_config.json").write_text('{"min_p": 0.05}')
     status, said = check(f"target {flags}")
     assert (status, "sets min_p" in said) == (fails, fails)
+
+
+def test_modelopts_own_file_and_fused_experts_are_read(tmp_path):
+    target = write(tmp_path / "q", WITH_MTP)
+    (tmp_path / "q/hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    names = ("model.layers.0.mlp.experts.down_proj_scale", "mtp.layers.0.mlp.experts.down_proj")
+    (tmp_path / "q/model.safetensors").write_bytes(header(dict.fromkeys(names, (1, 1)), "BF16"))
+    assert "loads them as quantised" in only(plan(target, {"method": "mtp"}), "warning")

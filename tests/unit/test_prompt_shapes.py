@@ -13,11 +13,13 @@ import pytest
 from draftgate.config.schema import Model
 from draftgate.errors import ConfigError
 from draftgate.tuning.levelling import level_sample
+from draftgate.workloads.prompt_records import read_record
 from draftgate.workloads.prompts import load_prompts, load_sample
 from tests.unit.checkpoints import as_if_installed
 
 ASK = "Name a fish."
 USER, BOT = {"role": "user", "content": ASK}, {"role": "assistant", "content": "Cod."}
+SYSTEM = {"role": "system", "content": "Be brief."}
 SCHEMA = {"type": "object", "properties": {"depth": {"type": "number"}}}
 TOOLS = [{"type": "function", "function": {"name": "dive", "parameters": SCHEMA}}]
 PYTHONIC = {"type": "dict", "properties": {"depth": {"type": "float"}}}
@@ -27,6 +29,27 @@ SHAPES = {
     "alpaca": ({"instruction": ASK, "input": "", "text": f"### {ASK}\n### Cod."}, ASK, {}),
     "rendered chat": ({"conversations": [USER, BOT], "text": f"<u>{ASK}<a>Cod."}, [USER], {}),
     "a text that is no rendering": ({"instruction": "Sum up", "text": ASK}, ASK, {}),
+    "a text with its topic": ({"text": ASK, "query": "fish"}, ASK, {}),
+    "an answer with no template": (
+        {"query": ASK, "answer": "Cod.", "text": f"{ASK} Cod."},
+        ASK,
+        {},
+    ),
+    "a call of no known kind": ({"call_type": "inbound", "prompt": ASK}, ASK, {}),
+    "a route of no known kind": (
+        {"url": "http://search/generate", "body": {"prompt": ASK}},
+        ASK,
+        {},
+    ),
+    "a function that is no tool": ({"prompt": ASK, "function": {"name": "main"}}, ASK, {}),
+    "chat with anthropic's tools": (
+        {"messages": [SYSTEM, USER], "tools": [{"name": "dive", "input_schema": SCHEMA}]},
+        [SYSTEM, USER],
+        {"tools": TOOLS},
+    ),
+    "wildbench": ({"conversation_input": [USER]}, [USER], {}),
+    "mmvu": ({"question": ASK, "choices": {"A": "Cod", "B": "Cat"}}, f"{ASK} A.Cod B.Cat", {}),
+    "zeta": ({"events": "Edited a.py", "input": ASK, "output": "x"}, f"Edited a.py\n\n{ASK}", {}),
     "a text with its page": ({"text": ASK, "url": "/fish"}, ASK, {}),
     "litellm payload": (
         {"call_type": "acompletion", "messages": [USER], "completion_tokens": 9}
@@ -91,11 +114,12 @@ def as_spreadsheet(path, records):
 
 
 SAVERS = {"jsonl": as_jsonl, "json": as_windows_json, "parquet": as_parquet, "csv": as_spreadsheet}
+NO_COLUMN = [("anthropic batch", "csv"), ("a route of no known kind", "csv")]
 
 
 @pytest.mark.parametrize(
     ("shape", "suffix"),
-    [pair for pair in itertools.product(SHAPES, SAVERS) if pair != ("anthropic batch", "csv")],
+    [pair for pair in itertools.product(SHAPES, SAVERS) if pair not in NO_COLUMN],
 )
 def test_each_tools_records_give_the_prompt_and_its_settings(tmp_path, shape, suffix):
     record, content, settings = SHAPES[shape]
@@ -105,10 +129,10 @@ def test_each_tools_records_give_the_prompt_and_its_settings(tmp_path, shape, su
 
 
 def test_parquet_leaves_out_its_nulls_and_its_images(tmp_path):
-    turns = [USER | {"at": datetime.datetime(2026, 1, 2)}, BOT, USER]
+    turns = [USER | {"binary": datetime.datetime(2026, 1, 2)}, BOT, USER]
     as_parquet(path := tmp_path / "train-00000-of-00001", [{"messages": turns, "image": b"\xff"}])
     [prompt] = load_prompts(path)
-    assert prompt.content == [USER | {"at": "2026-01-02 00:00:00"}, BOT, USER]
+    assert prompt.content == [USER | {"binary": "2026-01-02 00:00:00"}, BOT, USER]
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(ConfigError, match="damaged Parquet"):
         load_prompts(path)
@@ -121,6 +145,7 @@ def test_what_was_read_and_skipped_is_said_and_the_prompt_is_not_stored(tmp_path
         {"call_type": "aembedding", "messages": "a"},
         {"call_type": "acompletion", "messages": [USER | {"content": "redacted-by-litellm"}]},
         {"prompt": ""},
+        {"call_type": "acompletion", "messages": [USER | {"content": "a (litellm_truncated 9)"}]},
         {"prompt": "b"},
     ]
     as_jsonl(path := tmp_path / "p.jsonl", records)
@@ -130,8 +155,9 @@ def test_what_was_read_and_skipped_is_said_and_the_prompt_is_not_stored(tmp_path
         f'The first, at line 2: "{ASK}", after 1 message'
     )
     assert sample.notes == [
-        "Skipped 4 of the records: 1 for /v1/embeddings, which generates no text; "
-        "1 for aembedding, which generates no text; 1 redacted; 1 empty."
+        "Skipped 5 of the records: 1 for /v1/embeddings, which generates no text; "
+        "1 for aembedding, which generates no text; 1 redacted; 1 empty; "
+        "1 that LiteLLM cut short."
     ]
 
 
@@ -191,3 +217,17 @@ def test_settings_that_a_drafter_rules_out_are_left_out_with_a_note(
     sample = level_sample(load_sample(path), Model(model="m", drafter="ngram"))
     assert sample.prompts[0].settings == {"top_k": 2, **(settings if kept else {})}
     assert len(sample.notes) == (0 if kept else 2)
+
+
+@pytest.mark.parametrize(
+    ("record", "route"),
+    [
+        ({"messages": [USER], "tools": [{"type": "web_search_20250305", "name": "w"}]}, "messages"),
+        ({"messages": [USER], "tools": TOOLS, "tool_choice": {"type": "auto"}}, "messages"),
+        ({"input": ASK, "tools": [{"type": "web_search_preview"}]}, "responses"),
+        ({"messages": [USER], "tools": TOOLS, "tool_choice": TOOLS[0]}, None),
+        ({"messages": [USER | {"content": [{"type": "text", "text": ASK, "source": "x"}]}]}, None),
+    ],
+)
+def test_only_what_a_chat_request_cannot_take_goes_to_vllm_for_its_form(record, route):
+    assert getattr(read_record("", record)[0], "route", None) == (route and f"/v1/{route}")

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -39,10 +40,17 @@ def overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     """`base` with `top` laid over it, nested mappings merged."""
     merged = dict(base)
     for key, value in top.items():
-        below = merged.get(key)
-        both = isinstance(below, dict) and isinstance(value, dict)
-        merged[key] = overlay(merged[key], value) if both else value
+        below, above = _mapping(merged.get(key)), _mapping(value)
+        merged[key] = value if below is None or above is None else overlay(below, above)
     return merged
+
+
+def _mapping(value: Any) -> dict[str, Any] | None:
+    """A file may hold one as JSON text, as a command line does."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    return value if isinstance(value, dict) else None
 
 
 def nest(path: list[str], value: Any) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def _assemble(
     if not isinstance(server, dict):
         raise ValueError("server: expected `key: value` lines here")
     server |= _take_server(flat) | _server_from(environ) | _take_server(flags)
-    options = flat | flags
+    options = fields.overlay(flat, flags)
     api_keys = _as_texts("api_key", options.pop("api_key", []))
 
     if "models" in data or (data.keys() - {"server", "version"}):

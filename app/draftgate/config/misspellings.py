@@ -12,6 +12,7 @@ from draftgate.config.vllm_options import REFUSED
 from draftgate.errors import ConfigError, nearest
 
 _TRUTHS = ("true", "false")
+_CLOSE = 0.7
 _NUMBERS = {"int": (int, "a whole number"), "float": (float, "a number")}
 
 
@@ -74,7 +75,8 @@ def option_fault(
     if len(meant := [shown(each.name) for each in meanings(name, own or ())]) > 1:
         more = ", …" * (len(meant) > 5)
         return f"{shown(name)} could be {', '.join(meant[:5])}{more}. Write it out."
-    close = nearest(name, [*judge.facts.options, *(own or ())])
+    shorts = {short: each for each, it in judge.facts.options.items() for short in it.short}
+    close = shorts.get(name) or nearest(name, [*judge.facts.options, *(own or ())], _CLOSE)
     advice = f"Did you mean {shown(close)}?" if close else "See `vllm serve --help`."
     return f"{judge.name} has no option {shown(name)}. {advice}"
 
@@ -86,7 +88,7 @@ def key_fault(judge: Judge, key: str, value: Any) -> str | None:
     if having := [facts.version for facts in known() if key in facts.keys]:
         remedy = "Download it and give it as `model`" if key == "subfolder" else "Remove it"
         return f"{judge.name} has no drafter's key '{key}'. {remedy}, or use vLLM {having[-1]}."
-    close = nearest(key, [*judge.facts.keys, *Drafter.model_fields])
+    close = nearest(key, [*judge.facts.keys, *Drafter.model_fields], _CLOSE)
     advice = f"Did you mean '{close}'?" if close else "Remove it."
     if key in all_options():
         advice = "It is an option of the engine: move it under `engine:`."

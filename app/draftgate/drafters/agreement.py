@@ -58,10 +58,14 @@ def check_agreement(resolved: Resolution, judge: Judge, report: Report) -> None:
     if target and draft and describe(method).taps and formats.uses_taps(draft):
         _check_states(target, resolved, judge, report)
     if target:
-        ranks = option_count(resolved.engine, "tensor_parallel_size", 1)
-        _check_split(target, ranks, "Change tensor_parallel_size", report)
+        check_target_split(target, resolved.engine, report)
     if draft:
         _check_sizes(resolved, draft, report)
+
+
+def check_target_split(target: Checkpoint, options: dict[str, Any], report: Report) -> None:
+    ranks = option_count(options, "tensor_parallel_size", 1)
+    _check_split(target, ranks, "Change tensor_parallel_size", report)
 
 
 def _check_split(checkpoint: Checkpoint, ranks: int, remedy: str, report: Report) -> None:

@@ -87,8 +87,12 @@ class Checkpoint:
         return str(names[0]) if isinstance(names, list) and names else ""
 
     def generation_config(self) -> Settings:
-        data = self._files.read(_GENERATION)
-        return Settings({} if data is None else self._parse(_GENERATION, data))
+        return self.settings_in(_GENERATION)
+
+    def settings_in(self, file: str) -> Settings:
+        """Empty if there is no such file."""
+        data = self._files.read(file)
+        return Settings({} if data is None else self._parse(file, data))
 
     def count(self, key: str) -> int | None:
         value = self.text.count(key)

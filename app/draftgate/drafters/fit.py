@@ -264,7 +264,8 @@ def _check_mtp(pair: Pairing, report: Report) -> None:
         report.warning(
             f"{plain.name} of {holder.source} is {plain.dtype}, but its quantization_config does "
             "not leave the MTP layers out, so vLLM loads them as quantised and few drafts or none "
-            "are accepted. Add them to that config's list of skipped modules, such as `ignore`."
+            "are accepted. Add them to that config's list of skipped modules, as with "
+            '`"ignore": ["re:mtp.*"]` for compressed-tensors.'
         )
 
 

@@ -15,21 +15,21 @@ _SKIPPED = (
 # For these, vLLM reads from the weights which modules are quantised.
 _SELF_DESCRIBING = ("gptq", "awq", "auto-round", "bitsandbytes")
 _PROJECTIONS = ("down_proj", "w2", "o_proj")
-_QUANTISED = r"\.(weight_packed|qweight|weight_scale(_inv)?|scales?)$"
+_QUANTISED = r"[._](weight_packed|qweight|weight_scale(_inv)?|scales?)$"
 
 
 def unquantised_mtp(checkpoint: Checkpoint) -> Tensor | None:
     """An MTP matrix in full precision whose like in the model's own layers is quantised."""
-    sections = (checkpoint.config, checkpoint.text)
-    config = next((c for s in sections if (c := s.section("quantization_config")).values), None)
-    if config is None or config.word("quant_method").lower() in _SELF_DESCRIBING:
+    config = _config(checkpoint)
+    if not config.values or config.word("quant_method").lower() in _SELF_DESCRIBING:
         return None
     is_mtp = formats.mtp_test(checkpoint)
     for module in _PROJECTIONS:
 
         def is_covered(name: str, module: str = module) -> bool:
-            is_matrix = name.endswith(f".{module}.weight") and is_mtp(name)
-            return is_matrix and _covers(config, name.removesuffix(".weight"))
+            # Fused experts' tensors have no `.weight`.
+            owner = name.removesuffix(".weight")
+            return owner.endswith(f".{module}") and is_mtp(name) and _covers(config, owner)
 
         def is_quantised(name: str, module: str = module) -> bool:
             return bool(re.search(rf"\.{module}{_QUANTISED}", name)) and not is_mtp(name)
@@ -41,20 +41,30 @@ def unquantised_mtp(checkpoint: Checkpoint) -> Tensor | None:
     return None
 
 
+def _config(checkpoint: Checkpoint) -> Settings:
+    for section in (checkpoint.config, checkpoint.text):
+        if (config := section.section("quantization_config")).values:
+            return config
+    return checkpoint.settings_in("hf_quant_config.json").section("quantization")  # ModelOpt's
+
+
 def _covers(config: Settings, module: str) -> bool:
+    is_strict = config.word("quant_method").lower() == "compressed-tensors"
     skipped = (entry for key in _SKIPPED for entry in _texts(config.get(key)))
-    if any(_names(entry, module) for entry in skipped):
+    if any(_names(entry, module, is_strict) for entry in skipped):
         return False
     groups = config.section("config_groups")
     targets = [t for name in groups.values for t in _texts(groups.section(name).get("targets"))]
     # A target in capitals is a class, such as Linear.
-    return not targets or any(t[:1].isupper() or _names(t, module) for t in targets)
+    return not targets or any(t[:1].isupper() or _names(t, module, is_strict) for t in targets)
 
 
-def _names(entry: str, module: str) -> bool:
+def _names(entry: str, module: str, is_strict: bool) -> bool:
     if entry.startswith("re:"):
         with suppress(re.error, RecursionError, OverflowError):
             return bool(re.match(entry.removeprefix("re:"), module[:200]))
+    if is_strict:
+        return entry == module
     return f".{entry.strip('.')}." in f".{module}." or fnmatchcase(module, entry)
 
 

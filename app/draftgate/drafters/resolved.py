@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from draftgate.config.facts import judge_for
 from draftgate.config.schema import NONE, Config, Model
-from draftgate.drafters.agreement import check_known_target, check_options
+from draftgate.drafters.agreement import check_known_target, check_options, check_target_split
 from draftgate.drafters.checkpoint import Shelf
 from draftgate.drafters.devices import check_devices
 from draftgate.drafters.files import Unreadable
@@ -71,6 +71,8 @@ def resolve_model(name: str, model: Model, shelf: Shelf | None = None) -> Resolv
     try:
         check_target(target := open_target(model, model.drafter, shelf), report)
         check_known_target(target, judge, report)
+        if model.drafter == NONE:
+            check_target_split(target, model.engine, about_engine)
     except Unreadable as failure:
         report.unread(failure)
     plans = {each: plan_drafter(name, model, each, shelf) for each in (*model.drafters, NONE)}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from draftgate.config.facts import Judge, judge_for
+from draftgate.config.fields import overlay
 from draftgate.config.schema import NONE, Model
 from draftgate.drafters.checkpoint import Settings, Shelf
 from draftgate.drafters.files import LocalFiles, Unreadable
@@ -51,8 +52,7 @@ def without_refused_default(model: Model, drafter: str = NONE) -> Model:
     """With the default turned off for one drafter's engine, or for every engine of the model."""
 
     def off(options: dict[str, Any]) -> dict[str, Any]:
-        override = {**_override(options), _DEFAULTABLE: 0}
-        return {**options, _OVERRIDE: override}
+        return overlay(options, {_OVERRIDE: {_DEFAULTABLE: 0}})
 
     drafters = {
         name: each.model_copy(update={"engine": off(each.engine)})

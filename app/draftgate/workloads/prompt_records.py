@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import urlsplit
 
 from draftgate.workloads.capture_format import MESSAGES
 from draftgate.workloads.prompt_settings import read_settings
@@ -13,11 +14,11 @@ from draftgate.workloads.prompt_values import field_name as field_name
 PROMPT_FIELDS = (
     *("messages", "prompt", "question", "text"),
     *("conversations", "conversation", "instruction", "problem", "query", "turns", "input"),
-    *("conversation_a", "question_content", "change_request"),
+    *("conversation_a", "conversation_input", "question_content", "change_request"),
 )
 """In order of preference, where a record has several."""
 
-_CONVERSATIONS = ("messages", "conversations", "conversation", "conversation_a")
+_CONVERSATIONS = ("messages", *(name for name in PROMPT_FIELDS if name.startswith("conversation")))
 _TURNS = {"turns": re.compile(r'\[["{[]'), "question": re.compile(r'\[\[\{"role"')}
 _SYNONYMS = {
     **{f"{name}s": name for name in ("prompt", "question", "text")},
@@ -32,8 +33,14 @@ _WRAPPERS = (
 )
 # The second half of a prompt that is in two fields.
 _SUBJECTS = {"instruction": ("input", "context"), "change_request": ("code",)}
-_ENDINGS = ("completion", "response", "message")
+_NO_TEXT = re.compile(
+    r"embed|rerank|moderat|image|audio|video|speech|transcri|translat|pooling|classif|score"
+    r"|tokenize|count_tokens|ocr|search|file|batch"
+)
 _REDACTED = "redacted-by-litellm"
+_TRUNCATED = "litellm_truncated"
+_ANSWERS = ("output", "response", "answer", "completion", "solution")
+_TEMPLATE = re.compile(r"###|<\|\w+\|>|\[/?INST\]|<(s|bos|start_of_turn)>|\n(Assistant|Answer):")
 _EMPTY = "empty"
 
 
@@ -91,6 +98,8 @@ def read_record(place: str, record: Any) -> tuple[Prompt | Foreign, str]:
     route = _route(fields)
     name = _prompt_field(fields)
     value = _value(name, fields[name])
+    if "call_type" in fields and _TRUNCATED in str(value):
+        raise Skipped("that LiteLLM cut short")
     if foreign := foreign_route(name, value, fields):
         return _foreign(place, foreign, value, fields), name
     content = _content(name, value, fields)
@@ -126,7 +135,7 @@ def _route(fields: dict[str, Any]) -> str:
     """A batch row's URL, or the kind of call that LiteLLM logged."""
     route = str(fields.get("call_type") or fields.get("url") or "")
     is_request = "call_type" in fields or fields.get("body") is True
-    if route and is_request and not route.partition("?")[0].rstrip("s/").endswith(_ENDINGS):
+    if is_request and _NO_TEXT.search(urlsplit(route).path):
         raise Skipped(f"for {route:.60}, which generates no text")
     return route
 
@@ -144,7 +153,7 @@ def _prompt_field(fields: dict[str, Any]) -> str:
         )
     if not (filled := [name for name in present if fields[name] and fields[name] != "{}"]):
         raise Skipped(_EMPTY)
-    if filled[0] == "text" and len(filled) > 1 and _is_rendering(fields["text"], fields[filled[1]]):
+    if filled[0] == "text" and len(filled) > 1 and _is_rendering(fields, fields[filled[1]]):
         return filled[1]
     return filled[0]
 
@@ -158,12 +167,17 @@ def _value(name: str, written: Any) -> Any:
     return written
 
 
-def _is_rendering(text: Any, source: Any) -> bool:
+def _is_rendering(fields: dict[str, Any], source: Any) -> bool:
     """A training set's `text` is the question and the answer, put into a template."""
-    source = unquoted(source)
-    if isinstance(source, list) and source and isinstance(turn := source[0], dict):
-        source = turn.get("content") or turn.get("value")
-    return isinstance(text, str) and isinstance(source, str) and source.strip() in text != source
+    text, source = fields["text"], unquoted(source)
+    said = [source, *(fields.get(name) for name in _ANSWERS)]
+    if isinstance(source, list):
+        said = [t.get("content") or t.get("value") for t in source if isinstance(t, dict)]
+    question, *answers = [each.strip() if isinstance(each, str) else "" for each in said or [""]]
+    if not (isinstance(text, str) and question and question in text):
+        return False
+    rest = text.replace(question, "", 1)
+    return any(answer and answer in rest for answer in answers) or bool(_TEMPLATE.search(rest))
 
 
 def _foreign(place: str, route: str, turns: Any, fields: dict[str, Any]) -> Foreign:
@@ -193,6 +207,10 @@ def _content(name: str, value: Any, fields: dict[str, Any]) -> str | list[dict[s
         value = value[0]
     if not isinstance(value, str):
         raise ValueError(f"`{name}` must be text or a list of messages, not {value!r:.60}")
+    if name == "question" and isinstance(choices := unquoted(fields.get("choices")), dict):
+        return " ".join([value, *(f"{key}.{text}" for key, text in choices.items())])  # MMVU
+    if name == "input" and isinstance(events := fields.get("events"), str):
+        return f"{events}\n\n{value}"  # Zeta
     for subject in _SUBJECTS.get(name, ()):
         if fields.get(subject):
             return f"{value}\n\n{fields[subject]}"

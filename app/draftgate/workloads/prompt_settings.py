@@ -27,16 +27,15 @@ _PASSED_ON = frozenset(
 _EMPTY = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "none", "null", "\\n"})
 # What a benchmark asks for, where the record sets no limit of its own.
 _ANSWER_LENGTHS = ("output_tokens", "output_len", "output_length", "expected_output_len")
-# Tool-calling benchmarks write Python's types.
+_OF_A_FUNCTION = frozenset({"function", "parameters", "description"})
+# Tool-calling benchmarks write the types of Python and Java.
 _JSON_TYPES = {
-    "dict": "object",
-    "list": "array",
-    "tuple": "array",
-    "any": "string",
-    "str": "string",
-    "int": "integer",
-    "float": "number",
-    "bool": "boolean",
+    **dict.fromkeys(("dict", "hashmap", "hashtable"), "object"),
+    **dict.fromkeys(("list", "tuple", "array", "arraylist"), "array"),
+    **dict.fromkeys(("any", "str", "string", "char"), "string"),
+    **dict.fromkeys(("int", "long"), "integer"),
+    **dict.fromkeys(("float", "double"), "number"),
+    **dict.fromkeys(("bool", "boolean"), "boolean"),
 }
 
 
@@ -76,8 +75,11 @@ def _tools(tools: Any, functions: Any) -> list[Any] | None:
     given = [given] if isinstance(given, dict) else given
     if not isinstance(given, list):
         return None
-    found = [_tool(unquoted(each)) for each in given]
-    return found if tools or all(isinstance(t, dict) and "function" in t for t in found) else None
+    given = list(map(unquoted, given))
+    # A column named `function` may hold anything.
+    if tools or all(isinstance(t, dict) and t.keys() & _OF_A_FUNCTION for t in given):
+        return list(map(_tool, given))
+    return None
 
 
 def _tool(tool: Any) -> Any:
@@ -85,7 +87,7 @@ def _tool(tool: Any) -> Any:
     if not isinstance(tool, dict) or "name" not in tool or "function" in tool:
         return tool
     function = {key: tool[key] for key in ("name", "description", "strict") if key in tool}
-    if isinstance(parameters := unquoted(tool.get("parameters")), dict):
+    if isinstance(parameters := unquoted(tool.get("parameters", tool.get("input_schema"))), dict):
         if not isinstance(parameters.get("type"), str) and "properties" not in parameters:
             parameters = {"type": "object", "properties": parameters}
         function["parameters"] = _json_schema(parameters)

@@ -2,6 +2,7 @@
 
 import codecs
 import gzip
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,10 +11,11 @@ from typing import Any
 from draftgate.errors import ConfigError
 
 PARQUET = b"PAR1"
+_BYTES = re.compile(r"(^|: )\w*binary(_view)?\b(?!:)")
 # With every encoding allowed, a short file is often taken for a rare one.
 _IN_COMMON_USE = (
     *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *(f"cp{page}" for page in (1250, 1251, 1252, 1253, 1254, 1255, 1256, 874, 932, 949)),
+    *(f"cp{page}" for page in (*range(1250, 1257), 874, 932, 949)),
     *("gb18030", "big5"),
 )
 
@@ -64,7 +66,7 @@ def parquet_rows(data: bytes) -> Iterator[tuple[str, Any]]:
     try:
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
         # Images and sound.
-        columns = [each.name for each in file.schema_arrow if "binary" not in str(each.type)]
+        columns = [each.name for each in file.schema_arrow if not _BYTES.search(str(each.type))]
         rows = (
             row for batch in file.iter_batches(1024, columns=columns) for row in batch.to_pylist()
         )

@@ -1,5 +1,6 @@
 """A recorded conversation, as the messages that await the model's answer."""
 
+import re
 from typing import Any
 
 from draftgate.workloads.capture_format import MESSAGES, RESPONSES
@@ -17,6 +18,7 @@ _RESPONSES_TYPES = (
     *("function_call", "function_call_output", "reasoning"),
 )
 _ANTHROPIC_TYPES = ("tool_use", "tool_result", "thinking", "redacted_thinking")
+_DATED = re.compile(r"_\d{8}$")
 
 
 def conversation(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -45,15 +47,23 @@ def foreign_route(name: str, turns: Any, fields: dict[str, Any]) -> str | None:
     parts = [part for item in items for part in _objects(item.get("content"))]
     if any(each.get("type") in _RESPONSES_TYPES for each in (*items, *parts)):
         return RESPONSES
+    tools, choice = _objects(fields.get("tools")), fields.get("tool_choice")
+    is_chosen = isinstance(choice, dict) and not choice.keys() & {"function", "allowed_tools"}
+    # The provider's own, such as a web search.
+    has_built_in = any(tool.get("type") not in ("function", None) for tool in tools)
     if name == "input":
         wanted = text.get("format") if isinstance(text := fields.get("text"), dict) else None
         shaped = wanted not in (None, {"type": "text"}) or isinstance(fields.get("reasoning"), dict)
-        chosen = isinstance(choice := fields.get("tool_choice"), dict) and "name" in choice
-        return RESPONSES if shaped or chosen or fields.get("previous_response_id") else None
+        stored = fields.get("previous_response_id")
+        return RESPONSES if shaped or is_chosen or has_built_in or stored else None
+    if any(each.get("role") not in ("user", "assistant") for each in items):
+        return None  # Anthropic has no others.
     is_anthropic = (
         _objects(fields.get("system"))
-        or any("input_schema" in tool for tool in _objects(fields.get("tools")))
-        or any(part.get("type") in _ANTHROPIC_TYPES or "source" in part for part in parts)
+        or is_chosen
+        or any("input_schema" in tool or _DATED.search(str(tool.get("type"))) for tool in tools)
+        or any(part.get("type") in _ANTHROPIC_TYPES for part in parts)
+        or any(isinstance(part.get("source"), dict) for part in parts)
     )
     return MESSAGES if is_anthropic and items else None
 
