@@ -19,7 +19,9 @@ launch = json.loads(Path(sys.argv[1]).read_text())
 options, speculation = launch["options"], launch["speculation"]
 options |= options.pop("additional_config", {})
 counters = dict.fromkeys(["output_tokens", "drafts", "draft_tokens", "accepted_tokens"], 0)
-state = {"progress": 0, "unfinished_requests": 0, "dead": False}
+state = {"progress": 0, "unfinished_requests": 0, "dead": False, "sleeping": False}
+adapters = dict(each.split("=") for each in options.get("lora_modules", ()) if "=" in each)
+stored = set()
 length = {"setting": 0, "current": 0, "candidates": []}
 if speculation:
     length.update(setting=speculation["length"], candidates=speculation["candidates"])
@@ -78,6 +80,8 @@ async def answer(request, body):
         act = None
     while "until" in body and not Path(body["until"]).exists():
         await step(0.02)
+    while state["sleeping"]:
+        await asyncio.sleep(0.02)
     await misbehave(act or options.get("always"), body.get("seconds", 0))
     failed = state["dead"] or act == "error"
     error = {"error": {"message": "EngineCore encountered an issue", "code": 500}}
@@ -110,7 +114,10 @@ async def answer(request, body):
 
 
 async def generate(request):
+    if request.content_type == "multipart/form-data":
+        return described(request, type=request.content_type, size=len(await request.read()))
     body = await request.json()
+    stored.add(body.get("request_id"))
     # As in vLLM, an answer that only waits for its reader is finished.
     holds = "size" not in body
     state["unfinished_requests"] += holds
@@ -118,6 +125,39 @@ async def generate(request):
         return await answer(request, body)
     finally:
         state["unfinished_requests"] -= holds
+
+
+def described(request, **more):
+    return web.json_response(
+        {"model": launch["served_names"][0], "target": request.raw_path} | more
+    )
+
+
+async def abilities(request):
+    return web.json_response({key: options[key] for key in ("tasks", "routes") if key in options})
+
+
+async def control(request):
+    if request.path in ("/sleep", "/wake_up"):
+        state["sleeping"] = request.path == "/sleep"
+    return described(request, adapters=adapters)
+
+
+async def change_adapter(request):
+    body = await request.json()
+    if "lora_path" not in body:
+        del adapters[body["lora_name"]]
+    elif Path(body["lora_path"]).exists():
+        adapters[body["lora_name"]] = body["lora_path"]
+    else:
+        raise web.HTTPNotFound
+    return web.Response(text="Success")
+
+
+async def find_response(request):
+    if request.match_info["id"] not in stored:
+        raise web.HTTPNotFound
+    return described(request)
 
 
 async def stats(request):
@@ -151,6 +191,8 @@ def start():
         time.sleep(0.02)
     if "journal" in options:
         note(options["journal"], "end")
+    for line in options.get("prints", ()):
+        print(line)
     for _ in range(options.get("chatter", 0)):
         print("x" * 99)
     if "fail_if" in options and Path(options["fail_if"]).exists():
@@ -163,6 +205,10 @@ app = web.Application(client_max_size=2**30)
 app.router.add_get("/draftgate/stats", stats)
 app.router.add_put("/draftgate/length", set_length)
 app.router.add_get("/metrics", metrics)
+app.router.add_get("/draftgate/abilities", abilities)
+app.router.add_route("*", "/{_:load|sleep|wake_up|reset_prefix_cache}", control)
+app.router.add_post("/v1/{_:(un)?load}_lora_adapter", change_adapter)
+app.router.add_route("*", "/v1/responses/{id}{_:(/cancel)?}", find_response)
 app.router.add_post("/{route:.*}", generate)
 web.run_app(
     app,

@@ -29,7 +29,7 @@ SPOILED = {
 
 
 def published_engines():
-    for recipe in recipes.book().recipes:
+    for recipe in recipes.every():
         config = Config.model_validate(yaml.safe_load(recipe_text.config(recipe)))
         model = config.models[recipe.target]
         for drafter in model.drafters:

@@ -1,11 +1,25 @@
+import json
+
 import pytest
 
 from draftgate.cli.main import main
 from draftgate.config.load import load
-from draftgate.drafters import recipes
+from draftgate.drafters import kinship, recipes
 from draftgate.drafters.check import survey
+from scripts.vllm_recipes import recipes_in
 from tests.unit import mock_hub
-from tests.unit.checkpoints import BODY, DFLASH, DSPARK, FC, TARGET, only, plan, said, write
+from tests.unit.checkpoints import (
+    BODY,
+    DFLASH,
+    DSPARK,
+    FC,
+    TARGET,
+    as_if_installed,
+    only,
+    plan,
+    said,
+    write,
+)
 
 QWEN, GEMMA = "Qwen/Qwen3-8B", "google/gemma-4-31B-it"
 SPARK = "deepseek-ai/dspark_qwen3_8b_block7"
@@ -39,7 +53,7 @@ def test_one_model_is_found_however_it_is_typed(capsys, words):
 @pytest.mark.parametrize(
     ("argv", "words"),
     [
-        (["Qwen/Qwen3-9B"], f"Did you mean '{QWEN}'?"),
+        (["Qwen/Qwn3-8B"], f"Did you mean '{QWEN}'?"),
         (["--yaml"], "needs one model"),
         (["gemma", "--yaml"], GEMMA),
     ],
@@ -49,10 +63,11 @@ def test_an_unknown_or_ambiguous_model_is_bad_usage(capsys, argv, words):
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("recipe", recipes.book().recipes, ids=lambda recipe: recipe.target)
+@pytest.mark.parametrize("recipe", recipes.every(), ids=lambda recipe: recipe.target)
 def test_the_printed_config_loads_with_every_drafter_and_trusts_no_code(
-    hub, tmp_path, capsys, recipe
+    hub, tmp_path, capsys, monkeypatch, recipe
 ):
+    as_if_installed(monkeypatch, "0.32.0" if recipe.is_measured else "0.35.0")
     hub.files.clear()
     assert main(["recipes", recipe.target, "--yaml"]) == 0
     (tmp_path / "c.yaml").write_text(capsys.readouterr().out)
@@ -61,7 +76,7 @@ def test_the_printed_config_loads_with_every_drafter_and_trusts_no_code(
     assert [d.model for d in model.drafters.values()] == [d.model for d in recipe.drafters]
     assert model.env == recipe.env
     assert not any("trust_remote_code" in model.engine_options(name) for name in model.drafters)
-    assert {finding.level for finding in survey(config).findings} == {"warning"}
+    assert {finding.level for finding in survey(config).findings} == {"warning"}, survey(config)
 
 
 def test_a_method_alone_takes_the_checkpoint_from_the_recipe_and_says_so():
@@ -119,3 +134,54 @@ def test_a_checkpoint_published_for_another_target_of_the_same_width_is_a_warnin
 def test_a_mismatch_points_to_the_targets_recipe(hub):
     hub.publish("org/narrow", DFLASH | {"hidden_size": 48}, FC)
     assert f"`draftgate recipes {QWEN}`" in only(plan(QWEN, {"model": "org/narrow"}), "error")
+
+
+@pytest.mark.parametrize(
+    "target", ["Qwen/Qwen3-32B", "openai/gpt-oss-120b", "meta-llama/Llama-3.3-70B-Instruct"]
+)
+def test_vllms_recipes_answer_and_say_that_they_have_no_figures(capsys, target):
+    assert main(["recipes", target]) == 0
+    text, head = capsys.readouterr().out, recipes.for_target(target).drafter("eagle3").model
+    assert head in text and "none published" in text and "source of vLLM 0.35" in text
+    assert plan(target, {"method": "eagle3"}).speculation.vllm_config["model"] == head
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [
+        ("RedHatAI/Qwen3-32B-FP8-dynamic", "Qwen/Qwen3-32B"),
+        ("me/qwen3-8b-legal-sft", QWEN),
+        ("me/Qwen3-80B", None),
+        ("zai-org/GLM-5.9", None),
+    ],
+)
+def test_a_copy_is_known_by_its_name(source, target):
+    assert getattr(kinship.origin(source), "target", None) == target
+
+
+def test_a_fine_tune_is_known_by_its_card_and_any_other_model_is_sent_to_train(tmp_path, capsys):
+    folder = write(tmp_path / "lawyer", TARGET)
+    assert main(["recipes", str(folder)]) == 2 and "draftgate train" in capsys.readouterr().err
+    assert "draftgate train" in said(plan(folder, {"method": "dspark"}), "error")[0]
+    card = f"---\r\nbase_model:\r\n- {QWEN}\r\n---\r\n# Lawyer"
+    (tmp_path / "lawyer/README.md").write_bytes(card.encode("utf-8-sig"))
+    assert main(["recipes", str(folder)]) == 0 and SPARK in capsys.readouterr().out
+    assert SPARK in said(plan(folder, {"method": "dspark"}), "error")[0]
+
+
+def test_the_script_takes_amds_options_and_nothing_that_changes_the_output():
+    keys = {"model": "a/head-eagle3", "num_speculative_tokens": 3, "synthetic_acceptance_length": 2}
+    source = {
+        "model": {"model_id": "a/b", "base_args": ["--trust-remote-code", "--port", 1]},
+        "variants": {"fp8": {"model_id": "a/b-FP8"}},
+        "features": {"spec_decoding": {"args": ["--speculative-config", json.dumps(keys)]}},
+        "hardware_overrides": {"amd": {"extra_args": ["--block-size", 1], "extra_env": {"A": 1}}},
+    }
+    [recipe] = map(recipes.Recipe.model_validate, recipes_in(source))
+    assert (recipe.copies, recipe.engine, recipe.env) == (
+        ("a/b-FP8",),
+        {"block_size": 1},
+        {"A": "1"},
+    )
+    assert recipe.withheld == {"trust_remote_code": True}
+    assert recipe.drafters == (recipes.Published(method="eagle3", model="a/head-eagle3", length=3),)

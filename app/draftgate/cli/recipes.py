@@ -1,8 +1,13 @@
 """`draftgate recipes`: the published pairings of target and drafter."""
 
 import argparse
+import sys
+from contextlib import suppress
+from pathlib import Path
 
-from draftgate.drafters import recipe_text, recipes
+from draftgate.drafters import kinship, recipe_text, recipes
+from draftgate.drafters.checkpoint import Checkpoint, Shelf
+from draftgate.drafters.files import Unreadable
 from draftgate.errors import ConfigError, nearest
 
 
@@ -15,7 +20,12 @@ def run(argv: list[str]) -> int:
         "--yaml", action="store_true", help="Print a config with all of MODEL's drafters."
     )
     args = parser.parse_args(argv)
-    found = _find(args.model) if args.model else list(recipes.book().recipes)
+    if not (args.model or args.yaml):
+        measured = recipes.book().recipes
+        others = recipes.every()[len(measured) :]
+        print(recipe_text.listing(measured), recipe_text.overview(others), sep="\n\n")
+        return 0
+    found = _find(args.model) if args.model else list(recipes.every())
     if not args.yaml:
         print(recipe_text.listing(found))
     elif len(found) == 1:
@@ -28,13 +38,27 @@ def run(argv: list[str]) -> int:
 def _find(model: str) -> list[recipes.Recipe]:
     if found := recipes.matching(model):
         return found
-    every = list(recipes.book().recipes)
-    meant = nearest(model, [recipe.target for recipe in every])
+    source = model.strip().rstrip("/") or model
+    if recipe := kinship.origin(source) or kinship.origin(source, _open(source)):
+        print(
+            f"There is no recipe for {source}, which looks like a copy or a fine-tune of "
+            f"{recipe.target}. Give one of that model's drafters with --spec-model. The more a "
+            "fine-tune has changed, the less is accepted: `draftgate train` makes it its own.\n",
+            file=sys.stderr,
+        )
+        return [recipe]
+    meant = nearest(model, [recipe.target for recipe in recipes.every()])
     hint = f" Did you mean '{meant}'?" if meant else ""
     raise ConfigError(
-        f"there is no recipe for '{model}'.{hint} Any model can use `--drafter ngram`, or "
-        f"--spec-model with a drafter trained for it. These have recipes:{_names(every)}"
+        f"there is no recipe for '{model}'.{hint} Any model can use `--drafter ngram`, and "
+        "`draftgate train` makes it a drafter of its own. `draftgate recipes` lists the others"
     )
+
+
+def _open(source: str) -> Checkpoint | None:
+    with suppress(Unreadable):
+        return Shelf().open(source, {}, {}) if "/" in source or Path(source).is_dir() else None
+    return None
 
 
 def _names(found: list[recipes.Recipe]) -> str:

@@ -39,7 +39,8 @@ def welcome(
     key = ' -H "Authorization: Bearer $DRAFTGATE_API_KEY"' * needs_key
     if "generate" not in tasks:
         listing = shlex.quote(f"{url}/admin/models")
-        return f"\nReady. The status page is at {url}/. Each model's `routes`:\n\n{curl} {listing}{key}\n"
+        said = f"Ready. The status page is at {url}/. Each model's `routes`:"
+        return f"\n{said}\n\n{curl} {listing}{key}\n"
     chat, metrics = shlex.quote(f"{url}/v1/chat/completions"), shlex.quote(f"{url}/metrics")
     figures = "proposal_gain_ratio|acceptance_rate|mean_accepted_length|output_tokens_per_second"
     return (

@@ -16,6 +16,11 @@ _SYNONYMS = {
     "num_hidden_layers": ("n_layer", "n_layers", "num_layers"),
     "max_position_embeddings": ("n_positions",),
 }
+# Words that a quantised or converted copy adds to its model's name.
+_COPY_WORDS = re.compile(
+    r"(nv|mx)?fp\d+|bf16|int\d|w\d+a\d+|(mlx)?\d+bit|awq|gptq|gguf|mlx|bnb|hf|quantized|dynamic"
+    r"|block|static|quark|unsloth|autoround"
+)
 _GENERATION = "generation_config.json"
 _INDEX = "model.safetensors.index.json"
 
@@ -93,6 +98,9 @@ class Checkpoint:
         """Empty if there is no such file."""
         data = self._files.read(file)
         return Settings({} if data is None else self._parse(file, data))
+
+    def card(self) -> str:
+        return (self._files.read("README.md") or b"").decode("utf-8-sig", "replace")
 
     def count(self, key: str) -> int | None:
         value = self.text.count(key)
@@ -186,6 +194,11 @@ def hub_id(source: str) -> str:
     """The repository that a folder of the hub's cache came from. Any other source as it is."""
     found = re.search(r"(?:^|/)models--([^/]+)/snapshots/[^/]+/?$", source)
     return found[1].replace("--", "/") if found else source
+
+
+def base_name(source: str) -> str:
+    words = re.split(r"[-_.\s]+", hub_id(source).rstrip("/").rpartition("/")[2].lower())
+    return "-".join(word for word in words if not _COPY_WORDS.fullmatch(word))
 
 
 def _locate(

@@ -6,17 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftgate.drafters import formats, recipes
-from draftgate.drafters.checkpoint import Checkpoint, Settings, Tensor, hub_id
+from draftgate.drafters.checkpoint import Checkpoint, Settings, Tensor, base_name
 from draftgate.drafters.files import Unreadable
 from draftgate.drafters.findings import Report
 from draftgate.drafters.methods import describe
 from draftgate.drafters.quantisation import unquantised_mtp
 
-# Words that a quantised or converted copy adds to its model's name.
-_COPY_WORDS = re.compile(
-    r"(nv|mx)?fp\d+|bf16|int\d|w\d+a\d+|(mlx)?\d+bit|awq|gptq|gguf|mlx|bnb|hf|quantized|dynamic"
-    r"|block|static|quark|unsloth|autoround"
-)
 _MASK_KEYS = ("mask_token_id", "dspark_noise_token_id", "pard_token", "ptd_token_id")
 
 
@@ -95,7 +90,9 @@ def _check_origin(pair: Pairing, report: Report) -> None:
     published = recipes.for_checkpoint(draft.source)
     named = formats.named_target(draft) or (published[0].target if published else "")
     own_names = (target.source, target.config.word("_name_or_path"))
-    if named and _base_name(named) not in map(_base_name, own_names):
+    recipe = recipes.for_target(target.source)
+    is_paired = recipe and any(each.model == draft.source for each in recipe.drafters)
+    if named and not is_paired and base_name(named) not in map(base_name, own_names):
         report.warning(
             f"this checkpoint was trained for {named}, and the target is {target.source}. Unless "
             "that is a copy of it, expect few drafts to be accepted."
@@ -120,11 +117,6 @@ def _check_origin(pair: Pairing, report: Report) -> None:
                 f"this checkpoint expects a target with {own} {what}, but {target.source} has "
                 f"{wanted}. Make sure that it was trained for this model."
             )
-
-
-def _base_name(source: str) -> str:
-    words = re.split(r"[-_.\s]+", hub_id(source).rstrip("/").rpartition("/")[2].lower())
-    return "-".join(word for word in words if not _COPY_WORDS.fullmatch(word))
 
 
 def _check_taps(pair: Pairing, report: Report) -> None:

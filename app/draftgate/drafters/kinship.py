@@ -18,24 +18,19 @@ def origin(source: str, checkpoint: Checkpoint | None = None) -> recipes.Recipe 
 
 def advice(source: str, method: str, checkpoint: Checkpoint | None = None) -> str:
     """For someone who has no checkpoint for this method."""
-    if recipes.for_target(source):
+    if recipes.for_target(source) or not (recipe := origin(source, checkpoint)):
         return recipes.advice(source, method)
-    if not (recipe := origin(source, checkpoint)):
-        return "`draftgate recipes` lists the published ones, and `draftgate train` makes one."
     if (published := recipe.drafter(method)) and published.model:
         return f"If this is a copy of {recipe.target}, its recipe uses {published.model}."
     return f"If this is a copy of {recipe.target}, see `draftgate recipes {recipe.target}`."
 
 
 def _by_name(source: str) -> recipes.Recipe | None:
-    wanted, words = hub_id(source).lower(), f"-{base_name(source)}-"
-    every = recipes.every()
-    for recipe in every:
+    wanted = hub_id(source).lower()
+    for recipe in (*recipes.every(), *recipes.vllms_book().recipes):
         if wanted in map(str.lower, (recipe.target, *recipe.copies)):
-            return recipe
-    within = (recipe for recipe in every if f"-{base_name(recipe.target)}-" in words)
-    # GLM-5.1 holds the name GLM-5, but is another model.
-    alike = (r for r in within if not re.search(rf"-{re.escape(base_name(r.target))}-\d-", words))
+            return recipes.for_target(recipe.target)
+    alike = (each for each in recipes.every() if recipes.is_named_after(source, each.target))
     return max(alike, key=lambda recipe: len(base_name(recipe.target)), default=None)
 
 

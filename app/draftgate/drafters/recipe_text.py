@@ -1,29 +1,39 @@
 """Recipes written out: as a list to read, and as a config to serve."""
 
 import json
+import shlex
 import textwrap
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import yaml
 
-from draftgate.drafters.recipes import Published, Recipe, book
+from draftgate.drafters.methods import describe
+from draftgate.drafters.recipes import WITHHELD, Published, Recipe, book, vllms_book
 
 _WIDTH = 100
-_WHY_WITHHELD = {
-    "trust_remote_code": "It runs the repository's code: turn it on only if vLLM asks for it.",
-    "chat_template": "The file is in vLLM's source tree: give its path on your host.",
-}
 
 
 def listing(recipes: Iterable[Recipe]) -> str:
+    recipes = list(recipes)
     blocks = ["\n".join(_target_lines(recipe)) for recipe in recipes]
-    return "\n\n".join([*blocks, textwrap.fill(_credit(), _WIDTH)])
+    credits = (textwrap.fill(credit, _WIDTH) for credit in dict.fromkeys(map(_credit, recipes)))
+    return "\n\n".join([*blocks, *credits])
+
+
+def overview(recipes: Iterable[Recipe]) -> str:
+    """A line for each."""
+    rows = [(r.target, ", ".join(drafter.method for drafter in r.drafters)) for r in recipes]
+    width = max(len(target) for target, _ in rows)
+    lines = [f"{target:{width}}  {methods}" for target, methods in rows]
+    credit = f"From {vllms_book().credit}. `draftgate recipes MODEL` shows one."
+    return "\n".join(["With no published figures:", *lines, "", textwrap.fill(credit, _WIDTH)])
 
 
 def config(recipe: Recipe) -> str:
     """A config with every drafter, and the fastest as published selected."""
-    header = f"{recipe.target} as published for {recipe.hardware}. {_credit()}"
+    where = f" as published for {recipe.hardware}" * recipe.is_measured
+    header = f"{recipe.target}{where}. {_credit(recipe)}"
     lines = [*_comment(header, 0), "models:", f"  {recipe.target}:"]
     lines += _yaml({"model": recipe.target, "drafter": recipe.fastest.method}, 4)
     lines.append("    drafters:")
@@ -31,31 +41,50 @@ def config(recipe: Recipe) -> str:
         settings = {"method": drafter.method, "model": drafter.model, **drafter.keys}
         settings = {key: value for key, value in settings.items() if value is not None}
         engine = {"engine": drafter.engine} if drafter.engine else {}
-        lines += _comment(f"Published: {_speedups(drafter)}.", 6)
+        lines += _comment(
+            f"Published: {_speedups(drafter)}." if drafter.lengths else _unmeasured(drafter), 6
+        )
         lines += _yaml({drafter.method: settings | engine}, 6)
-    lines += _yaml({"engine": recipe.engine}, 4)
+    lines += (
+        _yaml({"engine": recipe.engine}, 4)
+        if recipe.engine
+        else ["    engine:"] * bool(recipe.withheld)
+    )
     for option, value in recipe.withheld.items():
-        lines += _comment(f"Also published. {_WHY_WITHHELD[option]}", 6)
+        lines += _comment(f"Also published. {WITHHELD[option]}", 6)
         lines += [f"      # {line}" for line in _yaml({option: value}, 0)]
     return "\n".join(lines + (_yaml({"env": recipe.env}, 4) if recipe.env else []))
 
 
-def _credit() -> str:
+def _credit(recipe: Recipe) -> str:
+    if not recipe.is_measured:
+        return f"Set-ups with no figures are from {vllms_book().credit}, with the options for AMD."
     return f"Figures and set-ups are from {book().credit}. {book().conditions}"
 
 
 def _target_lines(recipe: Recipe) -> list[str]:
-    lines = [f"{recipe.target} on {recipe.hardware}"]
+    lines = [recipe.target + f" on {recipe.hardware}" * recipe.is_measured]
+    lines += _row("copies", list(recipe.copies), 2)
     lines += _row("engine", _flags(recipe.engine), 2)
     lines += _row("env", _pairs(recipe.env), 2)
     lines += _row("not applied", _flags(recipe.withheld), 2)
     for drafter in recipe.drafters:
-        lines += _row(drafter.method, [drafter.model or "inside the target"], 2)
-        lines += _row("speed-up", [_speedups(drafter)], 4)
+        lines += _row(drafter.method, [drafter.model or _no_checkpoint(drafter)], 2)
+        lines += _row("length", [str(drafter.length)] if drafter.length else [], 4)
+        lines += _row("speed-up", [_speedups(drafter) if drafter.lengths else "none published"], 4)
         lines += _row("keys", _pairs(drafter.keys), 4)
         lines += _row("engine", _flags(drafter.engine), 4)
         lines += _row("without", _flags(dict.fromkeys(drafter.without, True)), 4)
     return lines
+
+
+def _no_checkpoint(drafter: Published) -> str:
+    return "inside the target" if describe(drafter.method).learned else "needs no checkpoint"
+
+
+def _unmeasured(drafter: Published) -> str:
+    length = f" vLLM's recipe has num_speculative_tokens: {drafter.length}." * bool(drafter.length)
+    return f"No figures are published.{length}"
 
 
 def _speedups(drafter: Published) -> str:
@@ -82,9 +111,12 @@ def _row(label: str, items: list[str], indent: int) -> list[str]:
 
 def _flags(options: Mapping[str, Any]) -> list[str]:
     def value(setting: Any) -> str:
-        return f" '{json.dumps(setting)}'" if isinstance(setting, dict) else f" {setting}"
+        if isinstance(setting, dict):
+            return f" '{json.dumps(setting)}'"
+        words = setting if isinstance(setting, list) else [setting]
+        return "" if isinstance(setting, bool) else f" {shlex.join(map(str, words))}"
 
-    return [f"--{k.replace('_', '-')}{'' if v is True else value(v)}" for k, v in options.items()]
+    return [f"--{'no-' * (v is False)}{k.replace('_', '-')}{value(v)}" for k, v in options.items()]
 
 
 def _pairs(settings: Mapping[str, Any]) -> list[str]:

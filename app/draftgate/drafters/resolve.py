@@ -8,7 +8,7 @@ from typing import Any
 from draftgate.config import fields
 from draftgate.config.facts import known
 from draftgate.config.schema import UNKNOWN, Drafter, Model
-from draftgate.drafters import formats, recipes
+from draftgate.drafters import formats, kinship, recipes
 from draftgate.drafters.checkpoint import Checkpoint, Settings, Shelf
 from draftgate.drafters.files import Unreadable
 from draftgate.drafters.findings import Report
@@ -86,7 +86,12 @@ class Resolution:
         method, target = self.method, self.target
         recipe = recipes.for_target(self._model.model)
         published = recipe.drafter(method) if recipe else None
-        if recipe and published and published.model:
+        is_inside = target and (
+            formats.mtp_layers(target)
+            if method == "mtp"
+            else method == "dspark" and _holds_dspark(target)
+        )
+        if recipe and published and published.model and (recipe.is_measured or not is_inside):
             self._use_recipe(recipe, published)
         elif method in ("mtp", "dfly") or (method == "dspark" and target and _holds_dspark(target)):
             self.draft = target
@@ -98,7 +103,7 @@ class Resolution:
             self.runnable = False
             self._report.error(
                 f"{method} needs a draft checkpoint. Give it with --spec-model, or as the "
-                f"drafter's `model`. {recipes.advice(self._model.model, method)}"
+                f"drafter's `model`. {kinship.advice(self._model.model, method, target)}"
             )
 
     def _use_recipe(self, recipe: recipes.Recipe, published: recipes.Published) -> None:

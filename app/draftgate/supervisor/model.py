@@ -162,6 +162,7 @@ class Supervisor:
         """After `run` has ended."""
         if engine := self.engine:
             await self._stop(engine)
+        await self._starter.stop_all(self.name)  # One that was still starting.
 
     async def run(self, resolved: ResolvedModel | None = None) -> None:
         resolved = resolved or await asyncio.to_thread(resolve_model, self.name, self.model)

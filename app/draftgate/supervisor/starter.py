@@ -79,7 +79,8 @@ class Starter:
     echoes: bool = False
     max_log_bytes: int | None = None
     _turns: Turns = field(default_factory=Turns)
-    _live: set[EngineProcess] = field(default_factory=set)
+    _live: dict[EngineProcess, str] = field(default_factory=dict)
+    """Each with its model."""
 
     async def start(
         self, name: str, model: Model, choice: Choice, adapters: Adapters | None = None
@@ -93,7 +94,7 @@ class Starter:
             try:
                 output = EngineOutput(file, Echo(name) if self.echoes else None, self.max_log_bytes)
                 engine = EngineProcess(choice.drafter, file, output)
-                self._live.add(engine)
+                self._live[engine] = name
                 self._launch(engine, name, model, choice, options)
                 warming = _warm(engine, name, model, choice, adapters or Adapters())
                 return await _watch_start(engine, name, model.start_timeout, warming)
@@ -126,10 +127,11 @@ class Starter:
     async def stop(self, engine: EngineProcess, *, gently: bool) -> None:
         # Even a broken engine gets a moment, in which vLLM frees its shared memory.
         await engine.stop(self.policy.stop_grace / (1 if gently else 4))
-        self._live.discard(engine)
+        self._live.pop(engine, None)
 
-    async def stop_all(self) -> None:
-        await asyncio.gather(*(self.stop(engine, gently=True) for engine in self._live))
+    async def stop_all(self, model: str | None = None) -> None:
+        engines = [engine for engine, name in self._live.items() if model in (None, name)]
+        await asyncio.gather(*(self.stop(engine, gently=True) for engine in engines))
 
     def kill_all(self) -> None:
         for engine in self._live:
