@@ -1,5 +1,6 @@
 """Exits 0 when the gateway is ready. A flag, a variable or a file may have set its address."""
 
+import itertools
 import socket
 import ssl
 import sys
@@ -18,10 +19,10 @@ def listeners(pid: int) -> list[tuple[int, str | tuple[str, int]]]:
         for s in sockets
         if s.status == psutil.CONN_LISTEN
     ]
-    return ports or [(s.family, s.laddr) for s in sockets if s.family == socket.AF_UNIX and s.laddr]
+    return ports + [(s.family, s.laddr) for s in sockets if s.family == socket.AF_UNIX and s.laddr]
 
 
-def ready_status(family: int, address: str | tuple[str, int], tls: bool) -> int:
+def ask(family: int, address: str | tuple[str, int], tls: bool, path: str) -> tuple[int, bytes]:
     connection = socket.socket(family)
     if tls:
         # The certificate names the service, not the loopback address.
@@ -31,24 +32,31 @@ def ready_status(family: int, address: str | tuple[str, int], tls: bool) -> int:
     with connection:
         connection.settimeout(4)
         connection.connect(address)
-        connection.sendall(b"GET /ready HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
+        connection.sendall(
+            f"GET {path} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n".encode()
+        )
         response = HTTPResponse(connection)
         response.begin()
-        return response.status
+        return response.status, response.read()
 
 
 def problem() -> str | None:
     try:
-        family, address = listeners(int(PID_FILE.read_text()))[0]
-    except (OSError, IndexError, psutil.Error):
-        return "the gateway is not listening"
-    for tls in (False, True):
+        found = listeners(int(PID_FILE.read_text()))
+    except (OSError, psutil.Error):
+        found = []
+    # The leader of several nodes also listens for the others, and not in HTTP.
+    for (family, address), tls in itertools.product(found, (False, True)):
         try:
-            status = ready_status(family, address, tls)
+            status, body = ask(family, address, tls, path := "/ready")
+            if b'"follower_node"' in body:
+                status, _ = ask(family, address, tls, path := "/health")
         except (OSError, HTTPException):
             continue
-        return None if status == 200 else f"/ready answered {status}"
-    return f"the gateway does not answer at {address}"
+        return None if status == 200 else f"{path} answered {status}"
+    if not found:
+        return "the gateway is not listening"
+    return f"the gateway does not answer at {found[0][1]}"
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import random
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -40,6 +42,17 @@ def wait_for(condition, timeout=30):
         assert time.monotonic() < deadline, f"still false after {timeout} s"
         time.sleep(0.05)
     return value
+
+
+def node_flags(count=2):
+    """For every node of a new group on loopback. Nothing listens on its two ports."""
+    while True:
+        # Below the ports that the kernel hands out, which any connection might take meanwhile.
+        port = random.SystemRandom().randrange(20_000, 30_000)
+        with contextlib.suppress(OSError), socket.socket() as one, socket.socket() as other:
+            one.bind(("127.0.0.1", port))
+            other.bind(("127.0.0.1", port + 1))
+            return ("--nnodes", count, "--master-addr", "127.0.0.1", "--master-port", port)
 
 
 def is_alive(process):
@@ -142,8 +155,8 @@ class Gateway:
         return [c for c in children if is_alive(c) and "draftgate-keeper" not in c.cmdline()]
 
     def ask_engine(self, engine, route):
-        socket = Path(engine.cmdline()[-1]).with_name("engine.sock")
-        with httpx.Client(transport=httpx.HTTPTransport(uds=str(socket))) as http:
+        path = Path(engine.cmdline()[-1]).with_name("engine.sock")
+        with httpx.Client(transport=httpx.HTTPTransport(uds=str(path))) as http:
             return http.get(f"http://engine{route}").json()
 
     def engine_core(self):

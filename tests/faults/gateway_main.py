@@ -14,6 +14,7 @@ policy = Policy(
     first_backoff=float(os.environ.get("FIRST_BACKOFF", 0.05)),
     steady_after=float(os.environ.get("STEADY_AFTER", 300)),
     stop_grace=1,
+    node_silence=float(os.environ.get("NODE_SILENCE", 15)),
 )
 if os.environ.get("AS_ON_GPUS"):
     installed.is_cpu_build = lambda: False

@@ -3,8 +3,10 @@
 import argparse
 from dataclasses import replace
 
+from draftgate.config.nodes import nodes_of
 from draftgate.config.schema import Config
 from draftgate.drafters.resolved import ResolvedConfig, ResolvedModel
+from draftgate.errors import ConfigError
 from draftgate.tuning.arms import only_model, resolve_subject
 from draftgate.tuning.levelling import level_config, level_sample
 from draftgate.tuning.progress import say
@@ -13,7 +15,12 @@ from draftgate.workloads.prompts import SAMPLE_SIZE, Sample, audience_of, load_s
 
 class Inputs:
     def __init__(self, args: argparse.Namespace, config: Config) -> None:
-        only_model(config)
+        name, _ = only_model(config)
+        if nodes_of(config):
+            raise ConfigError(
+                f"models.{name} spans nodes, and this command starts its engines on one. Run it "
+                "on a node that holds the model, or serve with the length `auto`"
+            )
         config, self._notes = level_config(config)
         self._args = args
         self.resolved: ResolvedConfig

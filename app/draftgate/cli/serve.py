@@ -10,11 +10,14 @@ from draftgate import installed
 from draftgate.cli import arguments
 from draftgate.cli.welcome import welcome
 from draftgate.config.keys import Keys, load_keys
+from draftgate.config.nodes import nodes_of
 from draftgate.config.schema import Config
+from draftgate.gateway.follower import follow
 from draftgate.gateway.reloading import Reader
 from draftgate.gateway.server import serve
 from draftgate.outlet import unblock_standard_streams
 from draftgate.supervisor.fleet import Fleet
+from draftgate.supervisor.follower import Follower
 from draftgate.supervisor.starter import Policy
 
 
@@ -39,6 +42,10 @@ def run(argv: list[str], policy: Policy | None = None) -> int:
         _, again = arguments.parse(parser, argv)
         return again.config, load_keys(again.api_keys, os.environ)
 
+    if (nodes := nodes_of(loaded.config)) and nodes.follows:
+        follower = Follower(loaded.config, nodes, policy or Policy(), skip_check=args.skip_check)
+        uvloop.run(follow(follower, lambda: read()[0]))
+        return 0
     reader = read if args.config else None
     uvloop.run(_serve(loaded.config, keys, policy or Policy(), args.skip_check, reader))
     return 0

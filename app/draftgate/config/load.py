@@ -10,6 +10,7 @@ from draftgate.config.drafter_flags import DRAFTER_OPTIONS, apply_drafter_flags
 from draftgate.config.dump import to_data
 from draftgate.config.files import Document, read_yaml
 from draftgate.config.flags import OWN_OPTIONS, parse_flags
+from draftgate.config.nodes import check_nodes
 from draftgate.config.schema import MODEL_FLAGS, NONE, CaptureSettings, Config, Server
 from draftgate.config.typed_text import is_text
 from draftgate.config.validate import validate
@@ -65,6 +66,7 @@ def _assemble(
         )
     models = _apply_options(_select(models, only), options)
     config = validate({**data, "server": server, "models": models}, document)
+    check_nodes(config)
     return Loaded(config, api_keys, document)
 
 

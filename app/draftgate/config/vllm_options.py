@@ -12,7 +12,6 @@ _SERVER = "the gateway owns it. Set it under `server:`"
 _DRAFTER = "declare the drafter under `drafter:` or `drafters:` instead"
 _NO_GRPC = "draftgate serves HTTP only"
 _ONE_FRONT = "each model has one API process. Run replicas to scale out"
-_MULTI_NODE = "follower nodes would not get the drafter. Use `--distributed-executor-backend ray`"
 
 REFUSED = {
     **dict.fromkeys(("host", "port", "uds", "root_path", "shutdown_timeout"), _SERVER),
@@ -21,7 +20,6 @@ REFUSED = {
     **dict.fromkeys(("allowed_origins", "allowed_methods", "allowed_headers"), _SERVER),
     **dict.fromkeys(("speculative_config", "spec_method", "spec_model", "spec_tokens"), _DRAFTER),
     **dict.fromkeys(("grpc", "grpc_port"), _NO_GRPC),
-    **dict.fromkeys(("headless", "node_rank", "nnodes"), _MULTI_NODE),
     "api_server_count": _ONE_FRONT,
     "data_parallel_multi_port_external_lb": _ONE_FRONT,
     "api_key": "keys belong to the gateway. Set DRAFTGATE_API_KEY",
@@ -30,7 +28,7 @@ REFUSED = {
     "config": "write the options under `engine:`",
 }
 # Values that ask for what draftgate does anyway.
-_HARMLESS: dict[str, Any] = {"nnodes": 1, "node_rank": 0, "api_server_count": 1}
+_HARMLESS: dict[str, Any] = {"api_server_count": 1}
 
 
 def refusal(option: str, value: Any) -> str | None:

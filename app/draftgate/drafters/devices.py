@@ -52,6 +52,7 @@ def default_gpus(model: Model) -> tuple[int, ...]:
 
 def check_devices(config: Config) -> list[Finding]:
     findings = [f for name, model in config.models.items() for f in _check_count(name, model)]
+    findings += [f for name, model in config.models.items() for f in _check_split(name, model)]
     tenants: dict[Device, dict[str, None]] = {}
     for name, model in config.models.items():
         for device in _named(model):
@@ -83,6 +84,17 @@ def occupied_gpus(options: Mapping[str, Any], env: Mapping[str, str]) -> set[Dev
 
 def option_count(options: Mapping[str, Any], key: str, default: int) -> int:
     return math.ceil(_number(options.get(key), default))
+
+
+def _check_split(name: str, model: Model) -> list[Finding]:
+    report, nodes = Report(f"models.{name}.engine"), option_count(model.engine, "nnodes", 1)
+    for ranks in sorted({_world_size(options) for options in _engines(model).values()}):
+        if ranks % nodes:
+            report.error(
+                f"{nodes} nodes cannot share {ranks} GPU{'s' * (ranks > 1)} evenly (tensor × "
+                "pipeline × data parallel size). Set those sizes for all the nodes together."
+            )
+    return report.findings
 
 
 def _check_count(name: str, model: Model) -> list[Finding]:
@@ -173,7 +185,14 @@ def _share(options: dict[str, Any]) -> float:
     return _number(options.get("gpu_memory_utilization"), 0)
 
 
+def _world_size(options: Mapping[str, Any]) -> int:
+    return math.prod(option_count(options, key, 1) for key in (*_RANKS, "data_parallel_size"))
+
+
 def _gpus_needed(options: Mapping[str, Any]) -> int:
+    """On this node."""
+    if (nodes := option_count(options, "nnodes", 1)) > 1:
+        return math.ceil(_world_size(options) / nodes)
     replicas = options.get("data_parallel_size_local", options.get("data_parallel_size"))
     if "data_parallel_rank" in options:
         replicas = 1

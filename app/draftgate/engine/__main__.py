@@ -12,6 +12,7 @@ import uvloop
 from pydantic import ValidationError
 
 from draftgate import installed
+from draftgate.config.nodes import nodes_in
 from draftgate.engine import cpu, validation
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.messages.launch import Launch, StartFailure
@@ -33,14 +34,23 @@ def main(launch: Launch) -> int:
 
         gc.freeze()
         gc.enable()
+        if (nodes := nodes_in(options)) and nodes.follows:
+            from draftgate.engine.follower import follow
+
+            _report(launch, StartFailure(cause=follow(launch, options)))
+            os._exit(1)  # A clean exit could wait for workers that wait for the dead one.
         uvloop.run(serve(launch, options))
     except Exception as error:
         traceback.print_exc()
-        failure = StartFailure(cause=_cause(error), bad_config=isinstance(error, ConfigError))
-        with contextlib.suppress(OSError):  # The supervisor then goes by the traceback.
-            Path(launch.failure_file).write_text(failure.model_dump_json())
+        bad_config = isinstance(error, ConfigError)
+        _report(launch, StartFailure(cause=_cause(error), bad_config=bad_config))
         return 1
     return 0
+
+
+def _report(launch: Launch, failure: StartFailure) -> None:
+    with contextlib.suppress(OSError):  # The supervisor then goes by the log.
+        Path(launch.failure_file).write_text(failure.model_dump_json())
 
 
 def _cause(error: Exception) -> str:

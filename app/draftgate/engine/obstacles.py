@@ -35,7 +35,8 @@ def find_obstacle(args: argparse.Namespace) -> Obstacle | None:
         return Obstacle(f"this version of vLLM has no {missing}")
     if (ranks := getattr(args, "data_parallel_size", None) or 1) > 1:
         local = getattr(args, "data_parallel_size_local", None) in (None, ranks)
-        if not local or getattr(args, "data_parallel_backend", None) == "ray":
+        ours = local or getattr(args, "nnodes", 1) > 1
+        if not ours or getattr(args, "data_parallel_backend", None) == "ray":
             return Obstacle("data-parallel ranks that start elsewhere miss draftgate's settings")
         if not _ranks_are_independent(args):
             reason = "data-parallel ranks could deadlock on different lengths. Run replicas instead"

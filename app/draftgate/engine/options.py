@@ -12,8 +12,33 @@ from draftgate.config.schema import MODEL_FLAGS, Drafter, Server
 from draftgate.config.vllm_options import REFUSED, refusal
 from draftgate.engine.compat import cli_args
 from draftgate.errors import ConfigError, nearest
+from draftgate.messages.launch import Launch
 
 _OUR_FLAGS = ("drafter", "skip_check", *MODEL_FLAGS, *Server.model_fields)
+
+
+def arguments_for(launch: Launch, options: dict[str, Any]) -> argparse.Namespace:
+    speculation = launch.speculation
+    per_request = "per_request_spec_decode_metrics"
+    if speculation:
+        options = {per_request: "summary", **options}
+    else:
+        # vLLM refuses it without a drafter, and the same options must serve after a fallback.
+        options = {key: value for key, value in options.items() if key != per_request}
+    place = f"{launch.place}.engine"
+    try:
+        args = parse_options(launch.model, options)
+        place = f"{launch.place}.drafters.{launch.drafter}"
+        check_speculative_keys(speculation.vllm_config if speculation else {})
+    except ConfigError as error:
+        raise ConfigError(f"{place}: {error}") from None
+    args.served_model_name = list(launch.served_names)
+    args.uds = launch.socket
+    # A service manager may signal every process, and vLLM would then cut its answers short.
+    # The gateway bounds the wait.
+    args.shutdown_timeout = 3600
+    args.speculative_config = dict(speculation.vllm_config) if speculation else None
+    return args
 
 
 def parse_options(model: str, options: dict[str, Any]) -> argparse.Namespace:

@@ -13,10 +13,9 @@ from draftgate import installed
 from draftgate.engine import compat, forking, support
 from draftgate.engine.control import control_routes, mount_first
 from draftgate.engine.lengths import LengthControl
-from draftgate.engine.options import check_speculative_keys, parse_options
+from draftgate.engine.options import arguments_for
 from draftgate.engine.routes import routes_of
 from draftgate.engine.stats import Tally
-from draftgate.errors import ConfigError
 from draftgate.messages.launch import ENGINE_SCHEMA, Abilities, Launch
 
 
@@ -25,7 +24,7 @@ async def serve(launch: Launch, options: dict[str, Any]) -> None:
         forking.inspect_models_in_place()
     compat.cli_env_setup()
     # One Namespace serves engine and app: vLLM writes the reasoning parser into it.
-    args = _arguments(launch, options)
+    args = arguments_for(launch, options)
     configure_logging_from_args(args)
     support.require_method(launch.speculation.method if launch.speculation else "")
     _, sock = compat.setup_server(args, reuse_port=False)
@@ -46,30 +45,6 @@ async def serve(launch: Launch, options: dict[str, Any]) -> None:
     finally:
         engine.shutdown()
     await closing
-
-
-def _arguments(launch: Launch, options: dict[str, Any]) -> Namespace:
-    speculation = launch.speculation
-    per_request = "per_request_spec_decode_metrics"
-    if speculation:
-        options = {per_request: "summary", **options}
-    else:
-        # vLLM refuses it without a drafter, and the same options must serve after a fallback.
-        options = {key: value for key, value in options.items() if key != per_request}
-    place = f"{launch.place}.engine"
-    try:
-        args = parse_options(launch.model, options)
-        place = f"{launch.place}.drafters.{launch.drafter}"
-        check_speculative_keys(speculation.vllm_config if speculation else {})
-    except ConfigError as error:
-        raise ConfigError(f"{place}: {error}") from None
-    args.served_model_name = list(launch.served_names)
-    args.uds = launch.socket
-    # A service manager may signal every process, and vLLM would then cut its answers short.
-    # The gateway bounds the wait.
-    args.shutdown_timeout = 3600
-    args.speculative_config = dict(speculation.vllm_config) if speculation else None
-    return args
 
 
 def _start_engine(args: Namespace, tally: Tally, sock: socket.socket, forks: bool) -> Any:

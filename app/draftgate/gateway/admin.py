@@ -19,7 +19,7 @@ from draftgate.supervisor import changes
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.model import Supervisor
 
-_STATUS = {"unknown_drafter": 400, "bad_pairing": 422, "busy": 409, "length_not_offered": 409}
+_STATUS = {"unknown_drafter": 400, "bad_pairing": 422}
 _BODY = {"application/json": {"schema": views.DrafterChange.model_json_schema()}}
 
 
@@ -69,7 +69,7 @@ def admin_routes(
             )
         except changes.ChangeDenied as denied:
             headers = {"Retry-After": "5"} if denied.code == "busy" else None
-            status = _STATUS[denied.code]
+            status = _STATUS.get(denied.code, 409)
             raise ApiError(status, denied.code, denied.message, headers=headers) from None
         if swap and not wait:
             response.status_code = 202

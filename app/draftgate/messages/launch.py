@@ -14,6 +14,7 @@ ENGINE_SCHEMA = "/engine/openapi.json"
 """The gateway's path for an engine's /openapi.json."""
 LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 INTERPRETER_VARIABLE = "DRAFTGATE_TRITON_INTERPRETER"
+WORKER_DIED = "a worker of vLLM's died (if nobody killed it, the host ran out of memory)"
 
 
 class Message(BaseModel):

@@ -3,13 +3,20 @@
 import logging
 from collections.abc import Iterable
 
+from draftgate import installed
 from draftgate.config.schema import NONE
 from draftgate.drafters.findings import Finding
 from draftgate.drafters.plan import Plan
 from draftgate.drafters.resolved import ResolvedConfig
 from draftgate.errors import DraftgateError
+from draftgate.supervisor import rocm
 
 log = logging.getLogger(__name__)
+
+
+def require_devices() -> None:
+    if installed.is_rocm_build() and (problem := rocm.device_problem()):
+        raise DraftgateError(problem)
 
 
 def admit(resolved: ResolvedConfig, *, skip_check: bool) -> None:

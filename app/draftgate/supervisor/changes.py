@@ -16,7 +16,7 @@ from draftgate.supervisor.starter import Choice
 
 @dataclass
 class ChangeDenied(Exception):
-    code: Literal["unknown_drafter", "bad_pairing", "busy", "length_not_offered"]
+    code: Literal["unknown_drafter", "bad_pairing", "busy", "length_not_offered", "nodes_disagree"]
     message: str
 
 
@@ -51,6 +51,8 @@ async def change(
             _require_offered(length, 0, ())
         choice = with_length(choice, length)
     require_settled(supervisor)
+    if objection := supervisor.objection(supervisor.model, choice):
+        raise ChangeDenied("nodes_disagree", f"Nothing was changed: {objection}.")
     return supervisor.request_swap(choice)
 
 

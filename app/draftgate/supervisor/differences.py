@@ -1,10 +1,11 @@
 """What a new config asks of a running server."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from draftgate import installed
+from draftgate.config.nodes import Nodes, nodes_of
 from draftgate.config.schema import Model, Server
 from draftgate.drafters.devices import assign_devices
 from draftgate.drafters.resolved import ResolvedConfig, ResolvedModel
@@ -13,6 +14,8 @@ from draftgate.speculation.setting import offered
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.model import Supervisor
 from draftgate.supervisor.stamps import stamp
+from draftgate.supervisor.starter import Choice
+from draftgate.supervisor.terms import terms_of
 
 Action = Literal["keep", "update", "set_length", "swap", "start", "stop"]
 Devices = tuple[int, ...] | None
@@ -43,6 +46,7 @@ class Differences:
 
 async def compare(fleet: Fleet, resolved: ResolvedConfig) -> Differences:
     _require_free_names(fleet, resolved)
+    nodes = _require_same_nodes(fleet, resolved)
     devices = {} if installed.is_cpu_build() else assign_devices(resolved.config, fleet.gpus())
     steps = {name: Step("stop") for name in fleet.models if name not in resolved.models}
     for name, wanted in resolved.models.items():
@@ -52,6 +56,8 @@ async def compare(fleet: Fleet, resolved: ResolvedConfig) -> Differences:
             gpus = fleet.gpus().get(name)
             moved = bool(devices.get(name) and gpus and devices[name] != gpus)
             steps[name] = _step(supervisor, wanted, weights, moved, devices.get(name))
+            if nodes:
+                steps[name] = _on_all_nodes(supervisor, wanted, steps[name])
         else:
             steps[name] = Step("start", wanted, devices=devices.get(name))
     old, new = fleet.config.server, resolved.config.server
@@ -70,6 +76,30 @@ def _require_free_names(fleet: Fleet, resolved: ResolvedConfig) -> None:
                     f"models.{name} would answer to '{served}', an adapter that was loaded into "
                     f"{owner.name}. Rename one, or unload it"
                 )
+
+
+def _require_same_nodes(fleet: Fleet, resolved: ResolvedConfig) -> Nodes | None:
+    nodes = nodes_of(resolved.config)
+    if nodes != nodes_of(fleet.config) or (nodes and fleet.models.keys() != resolved.models.keys()):
+        raise ConfigError(
+            "the nodes of a model, and the name of one that spans several, change only by a "
+            "restart of every node"
+        )
+    return nodes
+
+
+def _on_all_nodes(running: Supervisor, wanted: ResolvedModel, step: Step) -> Step:
+    if step.action == "keep" or not (old := running.choice):
+        return step
+    model = wanted.model
+    new = Choice(model.drafter, wanted.plans[model.drafter])
+    terms = terms_of(model, new.drafter, new.plan)
+    if not terms.differences(terms_of(running.model, old.drafter, old.plan)):
+        return step
+    if objection := running.objection(model, new):
+        raise ConfigError(objection)
+    # Even for a length alone: a follower that restarts with this config must find it running.
+    return replace(step, action="swap")
 
 
 def _step(

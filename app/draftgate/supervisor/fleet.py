@@ -7,13 +7,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from draftgate import installed
+from draftgate.config.nodes import nodes_of
 from draftgate.config.schema import Config, Model
-from draftgate.drafters.devices import assign_devices, default_gpus
+from draftgate.drafters.devices import default_gpus
 from draftgate.drafters.resolved import ResolvedModel, resolve_config
 from draftgate.errors import DraftgateError
-from draftgate.supervisor import echo, logs, rocm
-from draftgate.supervisor.admission import admit
+from draftgate.supervisor.admission import admit, require_devices
+from draftgate.supervisor.leader import Leader
 from draftgate.supervisor.model import Supervisor
 from draftgate.supervisor.reporter import Reporter
 from draftgate.supervisor.starter import Policy, Starter, StartError
@@ -29,15 +29,9 @@ class Fleet:
         self.started = False
         """Whether every model has started or been given up."""
         self.draining = False
-        self._starter = Starter(
-            policy,
-            logs.log_folder(config.server.log_dir),
-            {} if installed.is_cpu_build() else assign_devices(config),
-            len(config.models),
-            config.server.metrics_window,
-            echo.is_wanted(config.server.engine_log),
-            config.server.max_log_bytes,
-        )
+        self._starter = Starter.for_config(config, policy)
+        if nodes := nodes_of(config):
+            self._starter.leader = Leader(next(iter(config.models)), nodes, policy.node_silence)
         self.models: dict[str, Supervisor] = {}
         self.reporters: dict[str, Reporter] = {}
         self.by_served_name: dict[str, Supervisor] = {}
@@ -50,8 +44,14 @@ class Fleet:
 
     async def run(self, on_started: Callable[[], None]) -> None:
         """Until cancelled. Raises when the check fails, or when no model is left."""
-        if installed.is_rocm_build() and (problem := rocm.device_problem()):
-            raise DraftgateError(problem)
+        async with contextlib.AsyncExitStack() as stack:
+            if leader := self._starter.leader:
+                (only,) = self.models.values()
+                await stack.enter_async_context(leader.listening(only.gate))
+            await self._run(on_started)
+
+    async def _run(self, on_started: Callable[[], None]) -> None:
+        require_devices()
         # Only now: the hub may be slow, and the gateway answers meanwhile.
         resolved = await asyncio.to_thread(resolve_config, self.config)
         self.config = resolved.config

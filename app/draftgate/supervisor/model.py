@@ -22,6 +22,7 @@ from draftgate.supervisor.lifecycle import check_change
 from draftgate.supervisor.process import EngineProcess
 from draftgate.supervisor.stamps import Stamp, stamp
 from draftgate.supervisor.starter import Choice, Started, Starter, StartError
+from draftgate.supervisor.terms import terms_of
 
 log = logging.getLogger(__name__)
 
@@ -128,6 +129,11 @@ class Supervisor:
         if self.engine:
             self.engine.stall_timeout = model.stall_timeout
             self.selected = model.drafter
+
+    def objection(self, model: Model, choice: Choice) -> str | None:
+        """Why the model's other nodes could not start this."""
+        leader = self._starter.leader
+        return leader.objection(terms_of(model, choice.drafter, choice.plan)) if leader else None
 
     def request_swap(
         self,

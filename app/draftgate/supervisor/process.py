@@ -23,6 +23,7 @@ from draftgate.messages.launch import (
     ABILITIES_ROUTE,
     LENGTH_ROUTE,
     STATS_ROUTE,
+    WORKER_DIED,
     Abilities,
     EngineStats,
     Launch,
@@ -156,6 +157,10 @@ class EngineProcess:
         self._stopping = self._stopping or asyncio.create_task(self._stop(grace))
         await asyncio.shield(self._stopping)
 
+    def fail(self, fault: Fault) -> None:
+        if not self.fault.done():
+            self.fault.set_result(fault)
+
     def kill(self) -> None:
         self._group.kill()
 
@@ -187,7 +192,7 @@ class EngineProcess:
             self._on_counts(stats.counters - self._counted)
         self._counted = stats.counters
         if stats.dead:
-            self._fail(self._crash(self._why_vllm_stopped()))
+            self.fail(self._crash(self._why_vllm_stopped()))
         return stats
 
     async def _read_metrics(self) -> str:
@@ -198,7 +203,7 @@ class EngineProcess:
         while (status := self._group.exit_status) is None:
             self._mend_folder()
             await asyncio.sleep(_TICK)
-        self._fail(self._exit_fault(status))
+        self.fail(self._exit_fault(status))
 
     def _mend_folder(self) -> None:
         """vLLM's connected sockets do not need it, but those that it makes later do."""
@@ -230,12 +235,13 @@ class EngineProcess:
                 holds_requests = False  # It could not be asked, so this time does not count.
             holds_requests &= not (answered and stats.sleeping)
             if watchdog.stalled(time.monotonic(), stats.progress, holds_requests):
-                self._fail(Fault("stall", f"no progress within stall_timeout ({timeout:g} s)"))
+                self.fail(Fault("stall", f"no progress within stall_timeout ({timeout:g} s)"))
 
     def _exit_fault(self, status: int) -> Fault:
         with contextlib.suppress(OSError, ValueError):
             failure = StartFailure.model_validate_json(self._failure_file.read_bytes())
-            deeper = self._root_cause() if logs.is_echo(failure.cause) else None
+            vague = logs.is_echo(failure.cause) or failure.cause == WORKER_DIED
+            deeper = self._root_cause() if vague else None
             return self._crash(deeper or failure.cause, failure.bad_config)
         if status < 0:
             hint = " (if nobody sent it, the host ran out of memory)" * (status == -signal.SIGKILL)
@@ -258,10 +264,6 @@ class EngineProcess:
 
     def _root_cause(self) -> str | None:
         return logs.cause_in(self._output.lines(self._healthy_log_sizes[0]))
-
-    def _fail(self, fault: Fault) -> None:
-        if not self.fault.done():
-            self.fault.set_result(fault)
 
 
 def _name(number: int) -> str:

@@ -12,15 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from draftgate import installed
-from draftgate.config.schema import AUTO, Model
-from draftgate.drafters.devices import occupied_gpus
+from draftgate.config.nodes import nodes_in
+from draftgate.config.schema import AUTO, Config, Model
+from draftgate.drafters.devices import assign_devices, occupied_gpus
 from draftgate.drafters.plan import Plan
 from draftgate.errors import DraftgateError
-from draftgate.supervisor import blocks, canary, logs
+from draftgate.supervisor import blocks, canary, echo, logs
 from draftgate.supervisor.adapters import Adapters
 from draftgate.supervisor.echo import Echo
 from draftgate.supervisor.engine_output import EngineOutput
+from draftgate.supervisor.leader import Leader
 from draftgate.supervisor.process import EngineProcess, Fault
+from draftgate.supervisor.terms import terms_of
 from draftgate.supervisor.turns import Turns
 
 log = logging.getLogger(__name__)
@@ -38,6 +41,8 @@ class Policy:
     steady_after: float = 300
     """Seconds of service after which earlier failures are forgotten."""
     stop_grace: float = 8
+    node_silence: float = 15
+    """Seconds without word after which another node counts as gone."""
 
 
 @dataclass(frozen=True)
@@ -78,44 +83,67 @@ class Starter:
     metrics_window: float
     echoes: bool = False
     max_log_bytes: int | None = None
+    leader: Leader | None = None
+    """Of a model that spans nodes, whose engines start and stop together."""
     _turns: Turns = field(default_factory=Turns)
     _live: dict[EngineProcess, str] = field(default_factory=dict)
     """Each with its model."""
 
+    @classmethod
+    def for_config(cls, config: Config, policy: Policy) -> "Starter":
+        return cls(
+            policy,
+            logs.log_folder(config.server.log_dir),
+            {} if installed.is_cpu_build() else assign_devices(config),
+            len(config.models),
+            config.server.metrics_window,
+            echo.is_wanted(config.server.engine_log),
+            config.server.max_log_bytes,
+        )
+
     async def start(
         self, name: str, model: Model, choice: Choice, adapters: Adapters | None = None
     ) -> Started:
-        options = dict(choice.plan.engine)
-        if devices := self.devices.get(name):
-            options["device_ids"] = list(devices)
-        env = {**os.environ, **choice.plan.env}
+        options, env = self._options(name, choice), {**os.environ, **choice.plan.env}
         async with self._turns.take(occupied_gpus(options, env) if self.devices else set()):
-            engine, file = None, logs.new_log_if_possible(self.log_folder, name)
+            if self.leader:
+                terms = terms_of(model, choice.drafter, choice.plan)
+                if fault := await self.leader.gather(terms, model.start_timeout):
+                    raise StartError(fault, None)
+            engine = await self.launch(name, model, choice)
+            if self.leader:
+                speculation = choice.plan.speculation
+                self.leader.begin(engine, speculation.length if speculation else None)
             try:
-                output = EngineOutput(file, Echo(name) if self.echoes else None, self.max_log_bytes)
-                engine = EngineProcess(choice.drafter, file, output)
-                self._live[engine] = name
-                self._launch(engine, name, model, choice, options)
                 warming = _warm(engine, name, model, choice, adapters or Adapters())
                 return await _watch_start(engine, name, model.start_timeout, warming)
             except asyncio.CancelledError:
-                if engine:
-                    engine.kill()  # Its model is being removed, or the server is ending.
+                engine.kill()  # Its model is being removed, or the server is ending.
                 raise
             except StartError as error:
-                assert engine
                 fault = _with_hosts_part(error.fault, engine)
                 await self.stop(engine, gently=False)
-                raise StartError(fault, file) from error
+                raise StartError(fault, engine.log) from error
             except OSError as error:
-                if engine:
-                    await self.stop(engine, gently=False)
-                if file and not logs.size(file):
-                    with contextlib.suppress(OSError):
-                        file.unlink()  # Or each try would leave an empty one.
-                remedy = blocks.remedy(str(error)) or blocks.LAUNCH_REMEDY
-                fault = Fault("crash", f"cannot launch it: {error}. {remedy}", by_host=True)
-                raise StartError(fault, None) from error
+                await self.stop(engine, gently=False)
+                raise _blocked(error) from error
+
+    async def launch(self, name: str, model: Model, choice: Choice) -> EngineProcess:
+        """Only the process: nothing waits for it to load."""
+        engine, file = None, logs.new_log_if_possible(self.log_folder, name)
+        try:
+            output = EngineOutput(file, Echo(name) if self.echoes else None, self.max_log_bytes)
+            engine = EngineProcess(choice.drafter, file, output)
+            self._live[engine] = name
+            self._launch(engine, name, model, choice, self._options(name, choice))
+        except OSError as error:
+            if engine:
+                await self.stop(engine, gently=False)
+            if file and not logs.size(file):
+                with contextlib.suppress(OSError):
+                    file.unlink()  # Or each try would leave an empty one.
+            raise _blocked(error) from error
+        return engine
 
     def assign(self, name: str, devices: tuple[int, ...] | None) -> tuple[int, ...] | None:
         """Gives the GPUs that the model had before."""
@@ -125,6 +153,8 @@ class Starter:
         return before
 
     async def stop(self, engine: EngineProcess, *, gently: bool) -> None:
+        if self.leader:
+            self.leader.end(engine)
         # Even a broken engine gets a moment, in which vLLM frees its shared memory.
         await engine.stop(self.policy.stop_grace / (1 if gently else 4))
         self._live.pop(engine, None)
@@ -136,6 +166,12 @@ class Starter:
     def kill_all(self) -> None:
         for engine in self._live:
             engine.kill()
+
+    def _options(self, name: str, choice: Choice) -> dict[str, Any]:
+        options = dict(choice.plan.engine)
+        if devices := self.devices.get(name):
+            options["device_ids"] = list(devices)
+        return options | nodes.engine_options if (nodes := nodes_in(options)) else options
 
     def _launch(
         self,
@@ -160,6 +196,11 @@ class Starter:
         )
         file = engine.log or "none"
         log.info("%s: loading with drafter %s. Engine log: %s", name, choice.drafter, file)
+
+
+def _blocked(error: OSError) -> StartError:
+    remedy = blocks.remedy(str(error)) or blocks.LAUNCH_REMEDY
+    return StartError(Fault("crash", f"cannot launch it: {error}. {remedy}", by_host=True), None)
 
 
 def _with_hosts_part(fault: Fault, engine: EngineProcess) -> Fault:

@@ -1,0 +1,63 @@
+"""Running until a signal or a fatal failure. The first signal drains, the second stops at once."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from collections.abc import Coroutine
+from typing import Any, Protocol
+
+from draftgate.config.schema import Config
+from draftgate.gateway.http_server import HttpServer
+
+log = logging.getLogger(__name__)
+
+
+class Stoppable(Protocol):
+    config: Config
+
+    async def drain(self) -> None: ...
+    async def stop(self) -> None: ...
+    def kill(self) -> None: ...
+
+
+class Stopper:
+    def __init__(self, engines: Stoppable, server: HttpServer) -> None:
+        self._engines, self._server = engines, server
+        self._first, self._second = asyncio.Event(), asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._received)
+
+    async def run(self, sock: socket.socket, work: Coroutine[Any, Any, None]) -> None:
+        http = asyncio.create_task(self._server.serve_on(sock))
+        tasks = [asyncio.create_task(job) for job in (work, self._drain(), self._at_once())]
+        try:
+            done, _ = await asyncio.wait([http, *tasks], return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            await self._engines.stop()
+            self._server.should_exit = True
+            await http
+
+    def _received(self) -> None:
+        if self._first.is_set():
+            self._second.set()
+            self._engines.kill()
+        self._first.set()
+
+    async def _drain(self) -> None:
+        await self._first.wait()
+        seconds = self._engines.config.server.shutdown_timeout
+        log.info("Stopping: requests in flight get %g s. A second signal stops at once", seconds)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._engines.drain()
+                await self._server.delivered()
+
+    async def _at_once(self) -> None:
+        await self._second.wait()

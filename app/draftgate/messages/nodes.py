@@ -1,0 +1,60 @@
+"""What the supervisors of one model's nodes tell each other.
+
+A follower sends its whole state, and the leader answers with its own, so no message depends on an
+earlier one. No setting travels: each node starts only what its own config declares.
+"""
+
+from draftgate.messages.launch import Message
+from draftgate.speculation.setting import Length
+
+
+class Terms(Message):
+    """All that must be the same in the engines of a group."""
+
+    drafter: str
+    """This node's name for it."""
+    parts: dict[str, str]
+    """A digest of each, since an option may be secret."""
+
+    def differences(self, other: "Terms") -> list[str]:
+        names = self.parts | other.parts
+        return [name for name in names if self.parts.get(name) != other.parts.get(name)]
+
+
+class NodeFailure(Message):
+    cause: str
+    bad_config: bool = False
+    by_host: bool = False
+
+
+class Presence(Message):
+    """From a follower."""
+
+    rank: int
+    selected: Terms
+    offers: tuple[Terms, ...]
+    """All that it could start."""
+    run: str | None = None
+    """The last that it joined."""
+    has_engine: bool = False
+    failure: NodeFailure | None = None
+    """Of that run."""
+
+
+class GroupRun(Message):
+    """One life of the group's engines."""
+
+    id: str
+    terms: Terms
+    length: Length | None
+
+
+class Summons(Message):
+    """From the leader."""
+
+    run: GroupRun | None = None
+    serving: bool = False
+    busy: bool = False
+    """Whether requests are in flight."""
+    dismissal: NodeFailure | None = None
+    """Why the follower is to exit."""

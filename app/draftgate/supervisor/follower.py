@@ -1,0 +1,163 @@
+"""The side of every node but 0: runs its share of the workers whenever the leader runs its own."""
+
+import asyncio
+import logging
+import math
+import time
+
+from draftgate.config.nodes import Nodes, nodes_of
+from draftgate.config.schema import Config, Model
+from draftgate.drafters.resolved import resolve_config
+from draftgate.errors import ConfigError, DraftgateError
+from draftgate.messages.nodes import GroupRun, NodeFailure, Presence, Summons, Terms
+from draftgate.supervisor.admission import admit, require_devices
+from draftgate.supervisor.leader import REMINDER_SECONDS
+from draftgate.supervisor.link import BEAT_SECONDS, Link, LinkLost
+from draftgate.supervisor.model import with_length
+from draftgate.supervisor.process import EngineProcess, Fault
+from draftgate.supervisor.starter import Choice, Policy, Starter, StartError
+from draftgate.supervisor.terms import terms_of
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.1
+
+
+class Follower:
+    def __init__(self, config: Config, nodes: Nodes, policy: Policy, *, skip_check: bool) -> None:
+        self.config, self.nodes, self._skip_check = config, nodes, skip_check
+        self._name = next(iter(config.models))
+        self._starter = Starter.for_config(config, policy)
+        self._offers: list[tuple[Terms, Model, Choice]] = []
+        """Of every config read, the latest last: the leader may go back to an earlier one."""
+        self._selected: Terms | None = None
+        self._summons = Summons()
+        self._run: str | None = None
+        self._engine: EngineProcess | None = None
+        self._failure: NodeFailure | None = None
+
+    @property
+    def is_serving(self) -> bool:
+        return self._summons.serving and self._engine is not None
+
+    async def run(self) -> None:
+        """Until cancelled. Raises when the check fails, or the leader refuses or stays away."""
+        require_devices()
+        await self.adopt(self.config)
+        tasks = [asyncio.create_task(self._stay_in_touch()), asyncio.create_task(self._obey())]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def adopt(self, config: Config) -> None:
+        """From now on the leader may start what this config declares."""
+        if nodes_of(config) != self.nodes or self._name not in config.models:
+            raise ConfigError("the model's name and its nodes' settings change only by a restart")
+        resolved = await asyncio.to_thread(resolve_config, config)
+        admit(resolved, skip_check=self._skip_check)
+        own = resolved.models[self._name]
+        for drafter, plan in own.plans.items():
+            terms = terms_of(own.model, drafter, plan)
+            others = [offer for offer in self._offers if offer[0] != terms]
+            self._offers = [*others, (terms, own.model, Choice(drafter, plan))]
+            if drafter == own.model.drafter:
+                self._selected = terms
+
+    async def drain(self) -> None:
+        """Until the leader's requests are done, since they need the workers here."""
+        await asyncio.sleep(2 * BEAT_SECONDS)  # For word that is newer than the signal.
+        while self._summons.busy and self._engine:
+            await asyncio.sleep(_TICK)
+
+    async def stop(self) -> None:
+        await self._starter.stop_all()
+
+    def kill(self) -> None:
+        self._starter.kill_all()
+
+    async def _stay_in_touch(self) -> None:
+        address, port = self.nodes.master_addr, self.nodes.meeting_port
+        timeout = self.config.models[self._name].start_timeout
+        heard, reminded = time.monotonic(), -math.inf
+        while True:
+            try:
+                link = await Link.connect(address, port, self._starter.policy.node_silence)
+                try:
+                    await self._beat(link)
+                    log.info("%s: joined node 0 as node %d", self._name, self.nodes.node_rank)
+                    while True:
+                        heard, reminded = time.monotonic(), -math.inf
+                        await self._beat(link)
+                finally:
+                    link.close()
+            except LinkLost as lost:
+                self._summons, now = Summons(), time.monotonic()
+                whom = f"node 0 at {address}, port {port}"
+                if now - heard >= timeout:
+                    raise DraftgateError(
+                        f"{whom}, was not reached within start_timeout ({timeout:g} s): {lost}. "
+                        "See that it runs, and check --master-addr and --master-port"
+                    ) from lost
+                if now - reminded >= REMINDER_SECONDS:
+                    log.info("%s: waiting for %s: %s", self._name, whom, lost)
+                    reminded = now
+            await asyncio.sleep(BEAT_SECONDS)
+
+    async def _beat(self, link: Link) -> None:
+        assert self._selected
+        presence = Presence(
+            rank=self.nodes.node_rank,
+            selected=self._selected,
+            offers=tuple(terms for terms, _, _ in self._offers),
+            run=self._run,
+            has_engine=self._engine is not None,
+            failure=self._failure,
+        )
+        await link.send(presence)
+        self._summons = await link.receive(Summons)
+        if dismissal := self._summons.dismissal:
+            raise (ConfigError if dismissal.bad_config else DraftgateError)(dismissal.cause)
+        await asyncio.sleep(BEAT_SECONDS)
+
+    async def _obey(self) -> None:
+        was_serving = False
+        while True:
+            run, engine = self._summons.run, self._engine
+            if engine and not (run and run.id == self._run):
+                log.info("%s: stopping the workers, since node 0's are gone", self._name)
+                await self._stop_engine(engine)
+            elif engine and engine.fault.done():
+                self._report(engine.fault.result(), engine)
+                await self._stop_engine(engine)
+            elif run and run.id != self._run:
+                await self._join(run)
+            if self.is_serving and not was_serving:
+                log.info("%s: ready. Node 0 takes the requests", self._name)
+            was_serving = self.is_serving
+            await asyncio.sleep(_TICK)
+
+    async def _join(self, run: GroupRun) -> None:
+        self._run, self._failure = run.id, None
+        fitting = [offer for offer in self._offers if not offer[0].differences(run.terms)]
+        if not fitting:
+            return self._report(Fault("crash", "its config does not declare this drafter"), None)
+        _, model, choice = fitting[-1]
+        speculation = choice.plan.speculation
+        if speculation and speculation.candidates and run.length is not None:
+            choice = with_length(choice, run.length)
+        try:
+            self._engine = await self._starter.launch(self._name, model, choice)
+        except StartError as error:
+            self._report(error.fault, None)
+
+    async def _stop_engine(self, engine: EngineProcess) -> None:
+        await self._starter.stop(engine, gently=not engine.fault.done())
+        self._engine = None
+
+    def _report(self, fault: Fault, engine: EngineProcess | None) -> None:
+        log.error("%s: engine crash: %s", self._name, StartError(fault, engine and engine.log))
+        self._failure = NodeFailure(
+            cause=fault.cause, bad_config=fault.bad_config, by_host=fault.by_host
+        )

@@ -1,0 +1,188 @@
+"""Node 0's side of a model that spans nodes: gathers the followers, and hears of their faults."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+
+from draftgate.config.nodes import Nodes
+from draftgate.errors import DraftgateError
+from draftgate.messages.nodes import GroupRun, NodeFailure, Presence, Summons, Terms
+from draftgate.speculation.setting import Length
+from draftgate.supervisor.gate import Gate
+from draftgate.supervisor.link import BEAT_SECONDS, LONGEST_LINE, Link, LinkLost
+from draftgate.supervisor.process import EngineProcess, Fault
+from draftgate.supervisor.terms import disagreement
+
+log = logging.getLogger(__name__)
+
+REMINDER_SECONDS = 30
+_SAME_LINE = "Start every node with the same versions, config and flags, but for --node-rank"
+
+
+@dataclass(eq=False)
+class _Member:
+    rank: int
+    presence: Presence
+    since: float = field(default_factory=time.monotonic)
+
+
+class Leader:
+    def __init__(self, name: str, nodes: Nodes, silence: float) -> None:
+        self._name, self._nodes, self._silence = name, nodes, silence
+        self._members: dict[int, _Member] = {}
+        self._links: set[Link] = set()
+        self._wanted: Terms | None = None
+        self._run: GroupRun | None = None
+        self._engine: EngineProcess | None = None
+        self._has_run = False
+        self._dismissal: NodeFailure | None = None
+
+    @contextlib.asynccontextmanager
+    async def listening(self, gate: Gate) -> AsyncIterator[None]:
+        """If the server fails meanwhile, the followers fail with it."""
+        address, port = self._nodes.master_addr, self._nodes.meeting_port
+        try:
+            server = await asyncio.start_server(
+                lambda reader, writer: self._talk(Link(reader, writer, self._silence), gate),
+                address if _is_loopback(address) else None,
+                port,
+                limit=LONGEST_LINE,
+            )
+        except OSError as error:
+            raise DraftgateError(
+                f"cannot listen for the other nodes on port {port}, which is --master-port + 1: "
+                f"{error.strerror}. Give every node another --master-port"
+            ) from error
+        try:
+            yield
+        except DraftgateError as error:
+            failure = NodeFailure(cause=f"node 0: {error}", bad_config=error.exit_status == 2)
+            self._dismissal = self._dismissal or failure
+            await _until(lambda: not self._members, 4 * BEAT_SECONDS)
+            raise
+        finally:
+            self._run = self._engine = None
+            server.close()
+            for link in self._links:
+                link.close()
+
+    async def gather(self, terms: Terms, timeout: float) -> Fault | None:
+        """Returns once every follower is there, with no engine left of an earlier run."""
+        self._wanted, began = terms, time.monotonic()
+
+        def settled() -> bool:
+            return bool(self._dismissal or not self._missing())
+
+        await _until(settled, min(timeout, 2 * BEAT_SECONDS))
+        while not settled():
+            missing = self._missing()
+            whom = f"node{'s' * (len(missing) > 1)} {', '.join(map(str, missing))}"
+            where = f"{self._nodes.master_addr}, port {self._nodes.meeting_port}"
+            if (left := began + timeout - time.monotonic()) <= 0:
+                cause = (
+                    f"{whom} did not join within start_timeout ({timeout:g} s). See that every "
+                    f"node runs, and can reach {where}"
+                )
+                return Fault("stall", cause, by_host=True)
+            log.info("%s: waiting for %s to join at %s", self._name, whom, where)
+            await _until(settled, min(left, REMINDER_SECONDS))
+        return self._dismissal and Fault("crash", self._dismissal.cause, bad_config=True)
+
+    def begin(self, engine: EngineProcess, length: Length | None) -> None:
+        """The followers start their engines, and a fault of theirs is one of `engine`."""
+        assert self._wanted
+        self._run = GroupRun(id=uuid.uuid4().hex, terms=self._wanted, length=length)
+        self._engine, self._has_run = engine, True
+
+    def end(self, engine: EngineProcess) -> None:
+        if engine is self._engine:
+            self._run = self._engine = None
+
+    def objection(self, terms: Terms) -> str | None:
+        """Why the followers could not start this, with the remedy."""
+        for rank, member in sorted(self._members.items()):
+            if differs := disagreement(rank, terms, member.presence.offers):
+                return (
+                    f"{differs}. Give every follower the same config and checkpoints, send it "
+                    "SIGHUP, and try again"
+                )
+        return None
+
+    def _missing(self) -> list[int]:
+        ready = (m for m in self._members.values() if not m.presence.has_engine)
+        present = {member.rank for member in ready if not self._differs(member)}
+        return [rank for rank in range(1, self._nodes.nnodes) if rank not in present]
+
+    def _differs(self, member: _Member) -> str | None:
+        # At the first start, a drafter that is only declared is most likely a mistake.
+        offers = member.presence.offers if self._has_run else [member.presence.selected]
+        return self._wanted and disagreement(member.rank, self._wanted, offers)
+
+    async def _talk(self, link: Link, gate: Gate) -> None:
+        member, why = None, "it was turned away"
+        self._links.add(link)
+        try:
+            presence = await link.receive(Presence)
+            member = _Member(presence.rank, presence)
+            while not (summons := self._answer(member, gate)).dismissal:
+                await link.send(summons)
+                member.presence = await link.receive(Presence)
+            await link.send(summons)
+        except LinkLost as lost:
+            why = str(lost)
+        finally:
+            self._links.discard(link)
+            link.close()
+            if member and self._members.get(member.rank) is member:
+                del self._members[member.rank]
+                self._fail(Fault("crash", f"node {member.rank} is gone: {why}", by_host=True))
+
+    def _answer(self, member: _Member, gate: Gate) -> Summons:
+        if self._dismissal:
+            return Summons(dismissal=self._dismissal)
+        if differs := self._differs(member):
+            return self._turn_away(f"{differs}. {_SAME_LINE}")
+        if member.rank not in self._members:
+            self._members[member.rank] = member
+            log.info("%s: node %d has joined", self._name, member.rank)
+        elif self._members[member.rank] is not member:
+            # It may be the same node, back before its silence was noticed.
+            if time.monotonic() - member.since < 2 * self._silence:
+                return Summons()
+            return self._turn_away(f"two nodes have --node-rank {member.rank}. Give each its own")
+        failure = member.presence.failure
+        if failure and self._run and member.presence.run == self._run.id:
+            cause = f"on node {member.rank}: {failure.cause}"
+            self._fail(Fault("crash", cause, failure.bad_config, failure.by_host))
+        return Summons(run=self._run, serving=gate.is_open, busy=gate.in_use())
+
+    def _turn_away(self, cause: str) -> Summons:
+        dismissal = NodeFailure(cause=cause, bad_config=True)
+        if self._has_run:
+            log.error("%s: a node was turned away: %s", self._name, cause)
+        else:
+            self._dismissal = dismissal
+        return Summons(dismissal=dismissal)
+
+    def _fail(self, fault: Fault) -> None:
+        if engine := self._engine:
+            self.end(engine)
+            engine.fail(fault)
+
+
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"

@@ -1,0 +1,51 @@
+"""What the nodes of a model must agree on."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from draftgate import __version__
+from draftgate.config.facts import judge_for
+from draftgate.config.schema import Model
+from draftgate.drafters.plan import Plan
+from draftgate.messages.nodes import Terms
+
+_PER_NODE = ("node_rank", "headless", "master_addr", "device_ids", "download_dir", "hf_token")
+
+
+def terms_of(model: Model, drafter: str, plan: Plan) -> Terms:
+    parts: dict[str, Any] = {
+        "draftgate's version": __version__,
+        "vLLM's version": judge_for(plan.env).installed,
+        "the model": model.model,
+        "per_request_length": model.per_request_length,
+    }
+    if speculation := plan.speculation:
+        # Where the length can vary, the leader says which to start with.
+        lengths = speculation.candidates or speculation.length
+        parts["the drafter"] = speculation.vllm_config
+        parts["the lengths"] = [lengths, speculation.default_length]
+    # With the model's own value, so that nodes which agree on a drafter also agree on `none`.
+    for key in sorted((model.engine | plan.engine).keys() - {*_PER_NODE}):
+        parts[f"engine.{key}"] = [model.engine.get(key), plan.engine.get(key)]
+    return Terms(drafter=drafter, parts={name: _digest(part) for name, part in parts.items()})
+
+
+def disagreement(rank: int, wanted: Terms, offers: Iterable[Terms]) -> str | None:
+    """None if the node can start what the leader wants."""
+    offers = list(offers)
+    if any(not wanted.differences(offer) for offer in offers):
+        return None
+    namesakes = [offer for offer in offers if offer.drafter == wanted.drafter]
+    if not namesakes and len(offers) != 1:
+        return f"node {rank} does not declare the drafter {wanted.drafter!r}"
+    theirs = (namesakes or offers)[-1]
+    return (
+        f"node 0, with the drafter {wanted.drafter!r}, and node {rank}, with {theirs.drafter!r}, "
+        f"differ in {', '.join(wanted.differences(theirs))}"
+    )
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
