@@ -28,6 +28,7 @@ facts: setup
 	$(BIN)/python -m scripts.vllm_facts
 	$(BIN)/python scripts/latest_vllm.py $(LATEST)
 	PYTHONPATH=$(LATEST) DRAFTGATE_TRITON_INTERPRETER=1 $(BIN)/python -m scripts.vllm_facts
+	$(BIN)/python -m scripts.chart_facts
 
 test-package: setup
 	$(BIN)/pytest -m package $(ARGS)
@@ -46,6 +47,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.sizes
 	$(BIN)/python -m benchmarks.prompt_files
+	$(BIN)/python -m benchmarks.api_process
 	$(BIN)/python -m benchmarks.serving
 
 bench-auto: setup

@@ -10,6 +10,9 @@ imagePullSecrets: []
 # drafters must say which one serves.
 models: {}
 server: {}
+# Options under `engine` must be known to a supported vLLM. Name the image's, such as "0.35", to
+# judge by that one. With any other version, they go to the pod unchecked.
+vllmVersion: ""
 
 accelerator: amd            # amd, nvidia or cpu; it must match the image
 gpus: auto                  # per pod; `auto` is what the models need
@@ -36,10 +39,37 @@ cache:
   storageClass: ""
   accessMode: ReadWriteOnce
 
+# Mounted at /data, for captured traffic and what the job makes of it.
+data:
+  persistent: false         # make a PersistentVolumeClaim, which `helm uninstall` keeps
+  existingClaim: ""
+  size: 200Gi
+  storageClass: ""
+  accessMode: ReadWriteMany
+
+# Runs once for each change of these values, on GPUs of its own.
+job:
+  enabled: false
+  command: train            # or tune
+  model: ""                 # where there are several
+  prompts: ""               # default: the model's capture folder
+  out: /data/run-1
+  args: []                  # such as [--minutes, 120]
+  resources: {}             # default: the server's
+  podAnnotations: {}
+  backoffLimit: 2
+
+# For a model whose `engine.nnodes` is above 1.
+leaderWorkerSet:
+  restartPolicy: None       # the leader holds its requests while a follower comes back
+  annotations: {}           # such as leaderworkerset.sigs.k8s.io/exclusive-topology
+
 service:
   type: ClusterIP
   port: 8000
   annotations: {}
+  labels: {}
+  extraPorts: []
 
 # Stops an old pod before it starts a new one, so a roll-out needs no spare GPU.
 rollingUpdate:
@@ -53,6 +83,11 @@ ingress:
   paths: [/v1, /tokenize, /detokenize]    # `/` adds the status page, /admin and /metrics
   tlsSecret: ""
   annotations: {}           # laid over ingress-nginx's settings for streaming
+
+# For the Gateway API's inference extension. Install its endpoint picker yourself.
+inferencePool:
+  enabled: false
+  endpointPicker: {name: "", port: 9002, failureMode: FailOpen}
 
 serviceMonitor:
   enabled: false
@@ -89,6 +124,14 @@ autoscaling:
   scaleUpPeriodSeconds: 300     # at most one new pod in this time: about one load
   scaleDownAfterSeconds: 900
   query: ""                     # default: this release's queue, as the ServiceMonitor labels it
+  extraTriggers: []             # KEDA's; the one that asks for most replicas wins
+
+# Timings, such as periodSeconds and failureThreshold.
+startupProbe: {}
+readinessProbe: {}
+livenessProbe: {}
+lifecycle: {}               # a preStop replaces the 5 s pause that lets a pod leave the Service
+terminationGracePeriodSeconds: auto       # server.shutdown_timeout + 20
 
 podSecurityContext:
   runAsNonRoot: true
@@ -107,6 +150,7 @@ fullnameOverride: ""
 serviceAccountName: ""
 runtimeClassName: ""
 priorityClassName: ""
+commonLabels: {}
 podAnnotations: {}
 podLabels: {}
 env: []
@@ -117,3 +161,7 @@ nodeSelector: {}
 tolerations: []
 affinity: {}
 topologySpreadConstraints: []
+initContainers: []          # in the job's pod too
+extraContainers: []
+extraPorts: []              # of the server's container
+extraObjects: []            # manifests; one given as text is a template

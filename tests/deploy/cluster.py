@@ -1,6 +1,7 @@
 """A real Kubernetes control plane on loopback. It has no kubelet: pods are placed, never run."""
 
 import json
+import os
 import secrets
 import ssl
 from contextlib import ExitStack, contextmanager
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import yaml
 
 from .tools import background, eventually, free_port, run
 
@@ -29,7 +31,7 @@ class Cluster:
         return run("helm", *arguments, *where, *given, input=json.dumps(values))
 
     def define(self, group, version, kind):
-        """Registers a custom kind that takes any fields."""
+        """Registers a custom kind that takes any fields, unless DRAFTGATE_TEST_CRDS defines it."""
         plural = f"{kind.lower()}s"
         anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
         served = {"name": version, "served": True, "storage": True}
@@ -40,6 +42,11 @@ class Cluster:
             "versions": [served | {"schema": {"openAPIV3Schema": anything}}],
         }
         definition = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
+        folder = os.environ.get("DRAFTGATE_TEST_CRDS")
+        if folder and (file := Path(folder, f"{plural}.yaml")).exists():
+            definition = yaml.safe_load(file.read_text())
+        elif group.endswith(".k8s.io"):
+            definition["metadata"]["annotations"] = {"api-approved.kubernetes.io": "unapproved"}
         self.call("POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition)
         eventually(lambda: self.api.get(f"/apis/{group}/{version}/{plural}").is_success)
 

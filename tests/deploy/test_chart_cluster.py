@@ -1,7 +1,7 @@
 import pytest
 
 from .cluster import control_plane
-from .tools import CHART, EVERYTHING, MINIMAL, eventually, render
+from .tools import CHART, FLEET, MINIMAL, SEVERAL_NODES, eventually, render
 
 pytestmark = pytest.mark.deploy
 
@@ -62,35 +62,58 @@ def test_an_upgrade_rolls_out_on_a_cluster_whose_only_gpu_is_taken(cluster):
     eventually(lambda: not placed())
 
 
-def test_a_release_with_every_option_installs_upgrades_and_leaves_nothing(cluster):
+@pytest.fixture(scope="module")
+def custom_kinds(cluster):
     cluster.define("monitoring.coreos.com", "v1", "ServiceMonitor")
     cluster.define("monitoring.coreos.com", "v1", "PrometheusRule")
     cluster.define("keda.sh", "v1alpha1", "ScaledObject")
+    cluster.define("leaderworkerset.x-k8s.io", "v1", "LeaderWorkerSet")
+    cluster.define("inference.networking.k8s.io", "v1", "InferencePool")
+
+
+def path_of(cluster, manifest):
+    group = f"{'/api' if manifest['apiVersion'] == 'v1' else '/apis'}/{manifest['apiVersion']}"
+    resources = cluster.call("GET", group)["resources"]
+    plural = next(r["name"] for r in resources if r["kind"] == manifest["kind"])
+    return f"{group}/namespaces/serving/{plural}/{manifest['metadata']['name']}"
+
+
+@pytest.mark.usefixtures("custom_kinds")
+def test_a_release_with_every_option_installs_upgrades_and_leaves_only_its_data(cluster):
     namespace = restricted_namespace(cluster, "serving")
-    manifests = render(EVERYTHING)
-    tester = manifests.pop("completion")
+    single, several = render(FLEET), render(SEVERAL_NODES)
+    tester = single.pop("completion")
+    del several["completion"]
+    paths = {name: path_of(cluster, each) for name, each in (single | several).items()}
+    assert set(paths) == {template.stem for template in CHART.glob("templates/*.yaml")}
 
     def present():
-        found = set()
-        for name, manifest in manifests.items():
-            root = "/api" if manifest["apiVersion"] == "v1" else "/apis"
-            group = f"{root}/{manifest['apiVersion']}"
-            resources = cluster.call("GET", group)["resources"]
-            plural = next(r["name"] for r in resources if r["kind"] == manifest["kind"])
-            path = f"{group}/namespaces/serving/{plural}/{manifest['metadata']['name']}"
-            if cluster.api.get(path).is_success:
-                found.add(name)
-        return found
+        return {name for name, path in paths.items() if cluster.api.get(path).is_success}
 
-    cluster.helm("serving", "install", "llm", CHART, values=EVERYTHING)
-    assert present() == {template.stem for template in CHART.glob("templates/*.yaml")}
+    def admit(pod):
+        cluster.call("POST", f"{namespace}/pods?dryRun=All&fieldValidation=Strict", pod)
+
+    cluster.helm("serving", "install", "llm", CHART, values=FLEET)
+    assert present() == set(single)
     eventually(lambda: cluster.call("GET", f"{namespace}/pods")["items"])
-    cluster.call("POST", f"{namespace}/pods?dryRun=All&fieldValidation=Strict", tester)
+    admit(tester)
+    group = several["leaderworkerset"]["spec"]["leaderWorkerTemplate"]
+    for pod in (
+        single["job"]["spec"]["template"],
+        group["leaderTemplate"],
+        group["workerTemplate"],
+    ):
+        admit(pod | {"metadata": pod["metadata"] | {"name": "pod"}})
 
-    cluster.helm(
-        "serving", "upgrade", "llm", CHART, "--set=ingress.enabled=false", values=EVERYTHING
-    )
-    assert present() == set(manifests) - {"ingress"}
+    changes = "--set=ingress.enabled=false,job.out=/data/run-2"
+    cluster.helm("serving", "upgrade", "llm", CHART, changes, values=FLEET)
+    assert present() == set(single) - {"ingress", "job"}
+    assert len(cluster.call("GET", paths["job"].rpartition("/")[0])["items"]) == 1
+
+    cluster.helm("serving", "upgrade", "llm", CHART, values=SEVERAL_NODES)
+    assert present() == {*several, "data"}
+    for name in ("leaderworkerset", "inferencepool"):
+        cluster.call("PATCH", f"{paths[name]}?fieldValidation=Strict", several[name])
 
     cluster.helm("serving", "uninstall", "llm")
-    eventually(lambda: not present())
+    eventually(lambda: present() == {"data"})

@@ -130,6 +130,7 @@ def test_every_drafter_that_the_gateway_can_select_renders(drafter):
         (with_model(engine={"tensor-parallel-size": 4}) | {"gpus": 2}, "2 amd.com/gpu, .* need 4"),
         (with_model(devices=[1]) | {"resources": {"limits": {"amd.com/gpu": "1"}}}, "need 2"),
         ({"models": {"a": "x/a", "b": "x/b"}, "gpus": 1}, "need 2"),
+        ({"version": 2}, "/version"),
         ({"image": {"repository": "/draftgate"}}, "starts with a slash"),
         (with_model(drafter={"num_speculative_tokens": 3}), "no `model` and no `method`"),
         (with_model(engine={"api-key": "k"}), "engine.api_key is not an engine's"),

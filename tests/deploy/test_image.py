@@ -225,6 +225,40 @@ def test_aiter_gets_a_writable_twin_and_path_only_open_folders(container):
         assert path.startswith("/usr/local/sbin:")
 
 
+def test_aiters_kernels_are_kept_in_the_cache_for_the_same_versions_only(container):
+    builds = """#!/bin/sh -e
+        cd "$AITER_JIT_DIR"
+        test -e new.so && cat new.so flydsl_cache/k/1.pkl ~/.aiter/build/pa/lib.so && ls -R && exit
+        mkdir -p flydsl_cache/k ~/.aiter/build/pa
+        for file in new.so flydsl_cache/k/1.pkl flydsl_cache/k/1.lock ~/.aiter/build/pa/lib.so; do
+            printf kept > $file
+        done
+        before=$(find /cache/aiter -name lib.so 2>/dev/null | wc -l)
+        for _ in $(seq 600); do
+            test "$(find /cache/aiter -name lib.so 2>/dev/null | wc -l)" -gt "$before" && break
+            sleep 0.1
+        done
+        echo built
+    """
+    files = [f"{standin.SITE}/aiter/__init__.py", f"{standin.SITE}/aiter/jit/prebuilt.so"]
+    container.add(dict.fromkeys(files, "prebuilt") | {"/usr/local/bin/draftgate": builds})
+
+    def new_pod(version):
+        metadata = f"Metadata-Version: 2.1\nName: amd-aiter\nVersion: {version}\n"
+        container.add({f"{standin.SITE}/amd_aiter-0.dist-info/METADATA": metadata})
+        shutil.rmtree(container.root / "home/draftgate/.aiter", ignore_errors=True)
+        return container.start()
+
+    assert new_pod("0.1.1") == "built"
+    found = new_pod("0.1.1")
+    assert found.startswith("kept" * 3)
+    assert "1.lock" not in found
+    assert new_pod("0.1.2") == "built"
+    kept = container.root / "cache/aiter"
+    assert sorted(folder.name[:5] for folder in kept.iterdir()) == ["0.1.1", "0.1.2"]
+    assert not list(kept.rglob("prebuilt.so"))
+
+
 def test_an_orphan_is_reaped(container):
     orphan_one = """#!/bin/sh -e
         orphan=$(sh -c 'sleep 1 >/dev/null & echo $!')

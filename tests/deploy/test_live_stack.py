@@ -13,11 +13,12 @@ import yaml
 from playwright.sync_api import expect
 
 from tests import tiny
-from tests.harness import environment
+from tests.harness import Metrics, environment
 
 from .dashboard import VARIABLES, fill, queries
 from .tools import (
     EVERYTHING,
+    FLEET,
     ROOT,
     Failed,
     background,
@@ -190,6 +191,17 @@ def test_kedas_query_gives_one_number(pod, prometheus):
     [(labels, waiting)] = eventually(lambda: prometheus(trigger["metadata"]["query"]))
     assert labels == {}
     assert 0 <= waiting <= 2
+
+
+def test_the_pool_points_its_picker_at_the_series_that_it_reads(pod):
+    values = {"server": {"port": pod.http.base_url.port}, "inferencePool": FLEET["inferencePool"]}
+    [port] = render(EVERYTHING | values)["inferencepool"]["spec"]["targetPorts"]
+    metrics = Metrics(httpx.get(f"http://127.0.0.1:{port['number']}/metrics").text)
+    # The names are those of the inference extension's model server protocol.
+    for name in ("num_requests_waiting", "num_requests_running", "kv_cache_usage_perc"):
+        assert len(metrics.values(f"vllm:{name}")) == 1
+    [cache] = [s.labels for s in metrics.samples if s.name == "vllm:cache_config_info"]
+    assert int(cache["block_size"]) * int(cache["num_gpu_blocks"]) > 0
 
 
 def test_our_series_pass_promtools_lint(pod, prometheus):

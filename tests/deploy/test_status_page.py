@@ -130,6 +130,8 @@ def test_an_absent_gain_ratio_is_explained(page):
         "Fixed length": with_gain(None, num_speculative_tokens=4),
         "Drafting is never off": with_gain(None, candidate_lengths=[2, 4]),
         "No drafter": with_gain(None, drafter="none", num_speculative_tokens=0),
+        "Asleep": model(sleeping=True),
+        "Generates no text": with_gain(None, drafter="none", tasks=["embed"]),
         # Until an engine reports, the length reads as a fixed 0.
         "Not ready": model(figures=idle, state="starting", num_speculative_tokens=0),
     }

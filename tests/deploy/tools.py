@@ -32,6 +32,22 @@ EVERYTHING = MINIMAL | {
     "networkPolicy": {"enabled": True, "egress": [{"ports": [{"port": 443}]}]},
     "autoscaling": {"enabled": True, "prometheusAddress": "http://prometheus.example:9090"},
 }
+FLEET = EVERYTHING | {
+    "models": {"qwen": {"model": "Qwen/Qwen3-8B", "capture": "/data/traffic"}},
+    "data": {"persistent": True},
+    "job": {"enabled": True, "args": ["--minutes", 5]},
+    "inferencePool": {"enabled": True, "endpointPicker": {"name": "picker"}},
+    "extraObjects": ["apiVersion: v1\nkind: Secret\nmetadata: {name: '{{ .Release.Name }}'}"],
+    "commonLabels": {"team": "ml"},
+    "extraPorts": [{"name": "kv", "containerPort": 5557}],
+    "service": {"labels": {"tier": "gpu"}, "extraPorts": [{"name": "kv", "port": 5557}]},
+    "lifecycle": {"postStart": {"exec": {"command": ["true"]}}},
+    "readinessProbe": {"initialDelaySeconds": 3},
+}
+SEVERAL_NODES = EVERYTHING | {
+    "models": {"big": {"model": "a/big", "engine": {"nnodes": 2, "tensor-parallel-size": 16}}},
+    "inferencePool": FLEET["inferencePool"],
+}
 
 
 class Failed(AssertionError):
@@ -95,10 +111,14 @@ def eventually(condition, process=None, seconds=60):
 
 def render(values, *arguments):
     """The chart's manifests by template name, for a release `llm` in the namespace `serving`."""
+    return dict(render_all(values, *arguments))
+
+
+def render_all(values, *arguments):
     command = ["template", "llm", CHART, "--namespace=serving", "--values=-", *arguments]
     output = run("helm", *command, input=json.dumps(values))
     documents = output.split("---\n# Source: ")[1:]
-    return {Path(d.split()[0]).stem: yaml.safe_load(d.partition("\n")[2]) for d in documents}
+    return [(Path(d.split()[0]).stem, yaml.safe_load(d.partition("\n")[2])) for d in documents]
 
 
 def pod_of(manifests):

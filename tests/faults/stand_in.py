@@ -117,7 +117,7 @@ async def generate(request):
     if request.content_type == "multipart/form-data":
         return described(request, type=request.content_type, size=len(await request.read()))
     body = await request.json()
-    stored.add(body.get("request_id"))
+    stored.add(str(body.get("request_id")))
     # As in vLLM, an answer that only waits for its reader is finished.
     holds = "size" not in body
     state["unfinished_requests"] += holds

@@ -270,11 +270,11 @@ def test_an_engine_serves_when_its_log_fills_the_disk():
         comes_back_whole(gateway)
 
 
-def test_sighup_changes_nothing():
+def test_sighup_with_the_same_config_changes_nothing():
     with serve() as gateway, in_flight(gateway, stream=True, max_tokens=10, delay=0.05) as [stream]:
         for count in (1, 2):
             gateway.process.send_signal(signal.SIGHUP)
-            wait_for(lambda: gateway.log.count("SIGHUP changes nothing") == count)  # noqa: B023
+            wait_for(lambda: gateway.log.count("Reload done") == count)  # noqa: B023
         assert len(events(stream.result())) == 11
         assert ask(gateway).is_success
         assert gateway.model()["restarts"] == NO_RESTARTS

@@ -132,7 +132,7 @@ def test_a_body_that_never_arrives_times_out(gateway):
 
 
 @pytest.mark.parametrize(
-    "path", ["/invocations", "/generative_scoring", "/draftgate/length", "/v1/load_lora_adapter"]
+    "path", ["/invocations", "/collective_rpc", "/draftgate/length", "/update_weights"]
 )
 def test_nothing_else_of_the_engine_is_reachable(gateway, path):
     assert code(ask(gateway, path, model="m")) == (404, "unknown_route")

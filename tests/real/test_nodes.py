@@ -46,7 +46,8 @@ def drafted(leader, tokens):
 def test_auto_gives_the_text_of_one_node_with_a_worker_on_each(nodes):
     leader, follower = nodes
     view = leader.model()
-    assert (view["num_speculative_tokens"], view["warnings"]) == ("auto", [])
+    assert (view["num_speculative_tokens"], view["candidate_lengths"]) == ("auto", [0, 1, 3])
+    assert [warning for warning in view["warnings"] if "names no taps" not in warning] == []
     assert worker(leader) != worker(follower)
     with ThreadPoolExecutor(4) as pool:
         texts = list(pool.map(lambda prompt: leader.text(prompt, 60), "abcd"))

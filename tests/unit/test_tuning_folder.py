@@ -49,7 +49,7 @@ def test_a_drafter_that_crashed_may_be_mended_without_losing_the_rest(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flag", "message"), [("--prompt", "--prompts?"), ("--skip-check", "only")]
+    ("flag", "message"), [("--promts", "--prompts?"), ("--skip-check", "only")]
 )
 def test_a_slip_in_a_flag_is_caught_before_an_engine_starts(tmp_path, capsys, flag, message):
     assert main(["tune", str(tmp_path), "--out", str(tmp_path / "out"), flag, "x"]) == 2

@@ -28,12 +28,12 @@ REFUSED = {
     "config": "write the options under `engine:`",
 }
 # Values that ask for what draftgate does anyway.
-_HARMLESS: dict[str, Any] = {"api_server_count": 1}
+HARMLESS: dict[str, Any] = {"api_server_count": 1}
 
 
 def refusal(option: str, value: Any) -> str | None:
     """Why an engine cannot take this option, if it cannot."""
-    if option not in REFUSED or value is False or str(_HARMLESS.get(option)) == str(value):
+    if option not in REFUSED or value is False or str(HARMLESS.get(option)) == str(value):
         return None
     return f"--{option.replace('_', '-')} cannot be honoured here: {REFUSED[option]}"
 

@@ -35,7 +35,7 @@ def _by_name(source: str) -> recipes.Recipe | None:
 
 
 def _bases(checkpoint: Checkpoint) -> list[str]:
-    named = [checkpoint.config.word("_name_or_path")]
+    named: list[object] = [checkpoint.config.word("_name_or_path")]
     with suppress(Unreadable, yaml.YAMLError, ValueError, RecursionError):
         header = re.match(r"\s*---\r?\n(.*?)\n---", checkpoint.card(), re.DOTALL)
         card = yaml.safe_load(header[1]) if header else None

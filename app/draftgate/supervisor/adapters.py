@@ -30,7 +30,7 @@ class Adapters:
         self, session: aiohttp.ClientSession, configured: tuple[str, ...]
     ) -> list[str]:
         """Gives warnings. An adapter that fails is tried again at the next start."""
-        calls = [
+        calls: list[tuple[str, dict[str, Any]]] = [
             (UNLOAD_ADAPTER, {"lora_name": name}) for name in configured if name in self._unloaded
         ]
         for name, request in self.loaded.items():

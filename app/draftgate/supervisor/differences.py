@@ -29,7 +29,7 @@ _LENGTH = "num_speculative_tokens"
 
 
 @dataclass(frozen=True)
-class Step:
+class Difference:
     action: Action
     wanted: ResolvedModel | None = None
     changed: tuple[str, ...] = ()
@@ -38,7 +38,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Differences:
-    models: dict[str, Step]
+    models: dict[str, Difference]
     server: dict[str, Any]
     """The settings that change at once."""
     needs_restart: tuple[str, ...]
@@ -48,7 +48,7 @@ async def compare(fleet: Fleet, resolved: ResolvedConfig) -> Differences:
     _require_free_names(fleet, resolved)
     nodes = _require_same_nodes(fleet, resolved)
     devices = {} if installed.is_cpu_build() else assign_devices(resolved.config, fleet.gpus())
-    steps = {name: Step("stop") for name in fleet.models if name not in resolved.models}
+    steps = {name: Difference("stop") for name in fleet.models if name not in resolved.models}
     for name, wanted in resolved.models.items():
         if supervisor := fleet.models.get(name):
             plan = wanted.plans[wanted.model.drafter]
@@ -59,7 +59,7 @@ async def compare(fleet: Fleet, resolved: ResolvedConfig) -> Differences:
             if nodes:
                 steps[name] = _on_all_nodes(supervisor, wanted, steps[name])
         else:
-            steps[name] = Step("start", wanted, devices=devices.get(name))
+            steps[name] = Difference("start", wanted, devices=devices.get(name))
     old, new = fleet.config.server, resolved.config.server
     changed = [key for key in Server.model_fields if getattr(old, key) != getattr(new, key)]
     live = {key: getattr(new, key) for key in changed if key in LIVE_SETTINGS}
@@ -88,7 +88,7 @@ def _require_same_nodes(fleet: Fleet, resolved: ResolvedConfig) -> Nodes | None:
     return nodes
 
 
-def _on_all_nodes(running: Supervisor, wanted: ResolvedModel, step: Step) -> Step:
+def _on_all_nodes(running: Supervisor, wanted: ResolvedModel, step: Difference) -> Difference:
     if step.action == "keep" or not (old := running.choice):
         return step
     model = wanted.model
@@ -104,7 +104,7 @@ def _on_all_nodes(running: Supervisor, wanted: ResolvedModel, step: Step) -> Ste
 
 def _step(
     running: Supervisor, wanted: ResolvedModel, weights: object, moved: bool, devices: Devices
-) -> Step:
+) -> Difference:
     old, new = running.model, wanted.model
     changed = [key for key in Model.model_fields if getattr(old, key) != getattr(new, key)]
     same_drafter = running.choice is not None and running.choice.drafter == new.drafter
@@ -119,7 +119,7 @@ def _step(
         action = "swap"
     else:
         action = _for_length(running, new)
-    return Step(action, wanted, tuple(changed), devices)
+    return Difference(action, wanted, tuple(changed), devices)
 
 
 def _launch(model: Model, drafter: str) -> object:

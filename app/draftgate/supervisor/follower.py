@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from pathlib import Path
 
 from draftgate.config.nodes import Nodes, nodes_of
 from draftgate.config.schema import Config, Model
@@ -129,7 +130,7 @@ class Follower:
                 log.info("%s: stopping the workers, since node 0's are gone", self._name)
                 await self._stop_engine(engine)
             elif engine and engine.fault.done():
-                self._report(engine.fault.result(), engine)
+                self._report(engine.fault.result(), engine.log)
                 await self._stop_engine(engine)
             elif run and run.id != self._run:
                 await self._join(run)
@@ -156,8 +157,8 @@ class Follower:
         await self._starter.stop(engine, gently=not engine.fault.done())
         self._engine = None
 
-    def _report(self, fault: Fault, engine: EngineProcess | None) -> None:
-        log.error("%s: engine crash: %s", self._name, StartError(fault, engine and engine.log))
+    def _report(self, fault: Fault, engine_log: Path | None) -> None:
+        log.error("%s: engine crash: %s", self._name, StartError(fault, engine_log))
         self._failure = NodeFailure(
             cause=fault.cause, bad_config=fault.bad_config, by_host=fault.by_host
         )

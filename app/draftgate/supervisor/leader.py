@@ -91,7 +91,7 @@ class Leader:
                 return Fault("stall", cause, by_host=True)
             log.info("%s: waiting for %s to join at %s", self._name, whom, where)
             await _until(settled, min(left, REMINDER_SECONDS))
-        return self._dismissal and Fault("crash", self._dismissal.cause, bad_config=True)
+        return Fault("crash", self._dismissal.cause, bad_config=True) if self._dismissal else None
 
     def begin(self, engine: EngineProcess, length: Length | None) -> None:
         """The followers start their engines, and a fault of theirs is one of `engine`."""
@@ -121,7 +121,7 @@ class Leader:
     def _differs(self, member: _Member) -> str | None:
         # At the first start, a drafter that is only declared is most likely a mistake.
         offers = member.presence.offers if self._has_run else [member.presence.selected]
-        return self._wanted and disagreement(member.rank, self._wanted, offers)
+        return disagreement(member.rank, self._wanted, offers) if self._wanted else None
 
     async def _talk(self, link: Link, gate: Gate) -> None:
         member, why = None, "it was turned away"

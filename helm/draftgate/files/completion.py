@@ -1,4 +1,4 @@
-"""`helm test`: asks each model for a completion. Takes the server's address and the models."""
+"""`helm test`: asks each model for an answer. Takes the server's address and the models."""
 
 import os
 import sys
@@ -8,12 +8,22 @@ import httpx
 address, *models = sys.argv[1:]
 key = os.environ.get("DRAFTGATE_API_KEY", "").strip()
 headers = {"Authorization": f"Bearer {key}"} if key else {}
+# A model gets the first that it offers.
+REQUESTS: dict[str, dict[str, object]] = {
+    "/v1/completions": {"prompt": "Hello", "max_tokens": 16, "temperature": 0},
+    "/pooling": {"input": "Hello"},
+    "/tokenize": {"prompt": "Hello"},
+}
 
 # A certificate names the public host, not the Service.
 with httpx.Client(base_url=address, headers=headers, timeout=240, verify=False) as client:
     for model in models:
-        request = {"model": model, "prompt": "Hello", "max_tokens": 16, "temperature": 0}
-        response = client.post("/v1/completions", json=request)
-        if response.status_code != 200 or not response.json()["usage"]["completion_tokens"]:
+        for route, request in REQUESTS.items():
+            response = client.post(route, json={"model": model, **request})
+            if '"route_not_offered"' not in response.text:
+                break
+        answer = response.json() if response.status_code == 200 else {}
+        if not answer or ("choices" in answer and not answer["usage"]["completion_tokens"]):
             sys.exit(f"{model}: status {response.status_code}: {response.text}")
-        print(f"{model}: {response.json()['choices'][0]['text']!r}")
+        said = repr(answer["choices"][0]["text"]) if "choices" in answer else "answers"
+        print(f"{model}: {said}")

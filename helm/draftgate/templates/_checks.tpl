@@ -13,9 +13,22 @@
 {{- if not .models }}
 {{- fail "models is empty. Name one, as in --set models.qwen.model=Qwen/Qwen3-8B" }}
 {{- end }}
-{{- range $name, $model := .models }}
-{{- include "draftgate.checkDrafter" (list $name (include "draftgate.snakeKeys" $model | fromJson)) }}
+{{- $judge := dict "facts" ($.Files.Get "files/options.json" | fromJson) "version" (.vllmVersion | default "") }}
+{{- range $name, $written := .models }}
+{{- $model := include "draftgate.snakeKeys" $written | fromJson }}
+{{- include "draftgate.checkDrafter" (list $name $model) }}
+{{- $sections := dict "" $model ".drafter" $model.drafter }}
+{{- range $key, $drafter := $model.drafters }}{{ $_ := set $sections (print ".drafters." $key) $drafter }}{{ end }}
+{{- range $place, $section := $sections }}
+{{- $engine := (include "draftgate.snakeKeys" $section | fromJson).engine }}
+{{- include "draftgate.checkOptions" (merge (dict "place" (printf "models.%s%s.engine" $name $place) "engine" $engine) $judge) }}
 {{- end }}
+{{- include "draftgate.checkNodes" (list $ $name $model) }}
+{{- with include "draftgate.captureFolder" $model }}
+{{- include "draftgate.requireVolume" (list $ (printf "models.%s.capture" $name) .) }}
+{{- end }}
+{{- end }}
+{{- if include "draftgate.hasJob" $ }}{{ include "draftgate.checkJob" $ }}{{ end }}
 
 {{- $server := include "draftgate.server" $ | fromJson }}
 {{- if or $server.uds (eq (int $server.port) 0) (has $server.host (list "127.0.0.1" "localhost" "::1")) }}
@@ -28,11 +41,29 @@
 {{- if gt (list .cache.persistent .cache.existingClaim .cache.hostPath | compact | len) 1 }}
 {{- fail "set only one of cache.persistent, cache.existingClaim and cache.hostPath" }}
 {{- end }}
-{{- $pods := .autoscaling.enabled | ternary .autoscaling.maxReplicas .replicaCount | int }}
+{{- $pods := mul (include "draftgate.mostReplicas" $) (include "draftgate.nodeCount" $) }}
 {{- if and .cache.persistent (gt $pods 1) (ne .cache.accessMode "ReadWriteMany") }}
 {{- fail (printf "%d pods would share a %s cache, which only one node can mount. Set cache.accessMode to ReadWriteMany, or use cache.hostPath" $pods .cache.accessMode) }}
 {{- end }}
 
+{{- with .data }}
+{{- if and .persistent .existingClaim }}
+{{- fail "set only one of data.persistent and data.existingClaim" }}
+{{- end }}
+{{- $pods = add $pods (empty (include "draftgate.hasJob" $) | ternary 0 1) }}
+{{- if and .persistent (gt $pods 1) (ne .accessMode "ReadWriteMany") }}
+{{- fail (printf "%d pods would share a %s data volume, which only one node can mount. Set data.accessMode to ReadWriteMany" $pods .accessMode) }}
+{{- end }}
+{{- end }}
+
+{{- if (.inferencePool | default dict).enabled }}
+{{- if not .inferencePool.endpointPicker.name }}
+{{- fail "inferencePool.endpointPicker.name is empty. Install the inference extension's endpoint picker, and name its Service here" }}
+{{- end }}
+{{- if gt (len .models) 1 }}
+{{- fail "an InferencePool's picker reads one queue from each pod. Give each model a release of its own" }}
+{{- end }}
+{{- end }}
 {{- if and .prometheusRule.enabled (not .serviceMonitor.enabled) }}
 {{- fail "prometheusRule reads the series that the ServiceMonitor collects. Set serviceMonitor.enabled too" }}
 {{- end }}
@@ -64,16 +95,25 @@
 {{- end }}
 {{- end }}
 {{- end }}
-{{- range $option, $_ := include "draftgate.snakeKeys" ($model.engine | default dict) | fromJson }}
-{{- if has $option (list "host" "port" "api_key" "served_model_name" "speculative_config") }}
-{{- fail (printf "models.%s.engine.%s is not an engine's to set. Use server, secrets.apiKey, aliases or drafter" (first $) $option) }}
-{{- end }}
-{{- end }}
 {{- if kindIs "string" $model.drafter }}
 {{- $choices := concat $declared (splitList " " "mtp gemma4_mtp eagle3 dflash dspark ngram suffix draft_model none") | uniq }}
 {{- $spellings := concat $choices (list "native_mtp" "eagle_3" "n_gram") | join "\n" | lower | replace "-" "_" | splitList "\n" }}
 {{- if not (has ($model.drafter | trim | lower | replace "-" "_") $spellings) }}
 {{- fail (printf "models.%s.drafter: no drafter is named '%s'. The choices: %s" (first .) $model.drafter (join ", " $choices)) }}
 {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the root, a value's name and its path. */}}
+{{- define "draftgate.requireVolume" -}}
+{{- $root := first . }}
+{{- $mounts := list }}
+{{- if include "draftgate.dataClaim" $root }}{{ $mounts = append $mounts "/data" }}{{ end }}
+{{- with $root.Values.cache }}{{ if or .persistent .existingClaim .hostPath }}{{ $mounts = append $mounts "/cache" }}{{ end }}{{ end }}
+{{- range $root.Values.volumeMounts }}{{ $mounts = append $mounts (clean .mountPath) }}{{ end }}
+{{- $held := false }}
+{{- range $mounts }}{{ $held = or $held (hasPrefix (print . "/") (print (clean (last $)) "/")) }}{{ end }}
+{{- if not $held }}
+{{- fail (printf "%s is %s, which is on no volume that outlasts a pod. Set data.persistent or data.existingClaim, and use a folder under /data" (index . 1) (last .)) }}
 {{- end }}
 {{- end }}

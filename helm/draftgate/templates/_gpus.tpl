@@ -2,14 +2,16 @@
 {{ get (dict "amd" "amd.com/gpu" "nvidia" "nvidia.com/gpu") .Values.accelerator }}
 {{- end }}
 
-{{/* The GPUs of one engine, from its options. */}}
+{{/* The GPUs of one engine in one pod, from its options. */}}
 {{- define "draftgate.engineGpus" -}}
 {{- $gpus := .data_parallel_size_local | default .data_parallel_size | default 1 | int }}
 {{- if hasKey . "data_parallel_rank" }}{{ $gpus = 1 }}{{ end }}
+{{- $nodes := max 1 (int .nnodes) }}
+{{- if gt $nodes 1 }}{{ $gpus = max 1 (int .data_parallel_size) }}{{ end }}
 {{- range list .tensor_parallel_size .pipeline_parallel_size .prefill_context_parallel_size }}
 {{- $gpus = mul $gpus (max 1 (int .)) }}
 {{- end }}
-{{- $gpus }}
+{{- divf $gpus $nodes | ceil | int }}
 {{- end }}
 
 {{/* As JSON: the GPUs that a model `names`, and the `most` that it takes with any drafter. */}}
@@ -34,12 +36,12 @@
 {{- dict "names" (uniq $names) "most" $most | toJson }}
 {{- end }}
 
-{{/* As the gateway assigns them: a model that names no GPUs takes the lowest that none names. */}}
+{{/* Takes models. As the gateway assigns them, one that names no GPUs takes the lowest that none names. */}}
 {{- define "draftgate.gpusNeeded" -}}
 {{- $named := list }}
 {{- $unnamed := 0 }}
 {{- $least := 0 }}
-{{- range .Values.models }}
+{{- range . }}
 {{- $gpus := include "draftgate.modelGpus" . | fromJson }}
 {{- $named = concat $named $gpus.names }}
 {{- if not $gpus.names }}{{ $unnamed = add $unnamed $gpus.most }}{{ end }}
@@ -49,12 +51,12 @@
 {{- max $least (add (len (uniq $named)) $unnamed) }}
 {{- end }}
 
-{{/* `resources`, with the GPUs among its limits. */}}
+{{/* Takes the root, `resources`, `gpus` and the models. Adds the GPUs to the limits. */}}
 {{- define "draftgate.resources" -}}
-{{- $resources := .Values.resources | default dict | deepCopy }}
-{{- with $resource := include "draftgate.gpuResource" . }}
-{{- $needed := include "draftgate.gpusNeeded" $ | int }}
-{{- $asked := dig "limits" $resource (dig "requests" $resource $.Values.gpus $resources) $resources }}
+{{- $resources := index . 1 | default dict | deepCopy }}
+{{- with $resource := include "draftgate.gpuResource" (first .) }}
+{{- $needed := include "draftgate.gpusNeeded" (last $) | int }}
+{{- $asked := dig "limits" $resource (dig "requests" $resource (index $ 2) $resources) $resources }}
 {{- $gpus := eq (toString $asked) "auto" | ternary $needed (int $asked) }}
 {{- if lt $gpus $needed }}
 {{- fail (printf "a pod asks for %d %s, but the models need %d: each takes its own tensor × pipeline × data parallel size, unless `devices` shares GPUs. Set gpus to %d or auto, or lower those sizes" $gpus $resource $needed $needed) }}

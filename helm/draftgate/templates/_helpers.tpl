@@ -26,15 +26,15 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- end }}
 
-{{/* Takes the root and a dict with any of `suffix`, `labels` and `annotations`. */}}
+{{/* Takes the root and a dict with any of `name`, `suffix`, `labels` and `annotations`. */}}
 {{- define "draftgate.metadata" -}}
 {{- $root := first . }}
 {{- $extra := last . -}}
 metadata:
-  name: {{ print (include "draftgate.fullname" $root) ($extra.suffix | default "") | quote }}
+  name: {{ $extra.name | default (print (include "draftgate.fullname" $root) ($extra.suffix | default "")) | quote }}
   namespace: {{ $root.Release.Namespace | quote }}
   labels:
-    {{- mergeOverwrite (include "draftgate.labels" $root | fromYaml) ($extra.labels | default dict) | toYaml | nindent 4 }}
+    {{- mergeOverwrite dict ($root.Values.commonLabels | default dict) (include "draftgate.labels" $root | fromYaml) ($extra.labels | default dict) | toYaml | nindent 4 }}
   {{- with $extra.annotations }}
   annotations:
     {{- toYaml . | nindent 4 }}
@@ -91,7 +91,7 @@ metadata:
 {{- end }}
 {{- end }}
 
-{{/* What the server's and the test's pods share. */}}
+{{/* What all the pods share. */}}
 {{- define "draftgate.podSettings" -}}
 # Service links would inject variables that vLLM and draftgate read, such as VLLM_PORT.
 enableServiceLinks: false

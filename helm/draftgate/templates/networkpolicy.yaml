@@ -4,11 +4,14 @@ kind: NetworkPolicy
 {{ include "draftgate.metadata" (list . dict) }}
 spec:
   podSelector:
-    matchLabels:
-      {{- include "draftgate.selectorLabels" . | nindent 6 }}
+    {{- include "draftgate.podSelector" (list . (empty (include "draftgate.hasJob" .) | ternary "" "job")) | nindent 4 }}
   policyTypes: [Ingress{{ if .Values.networkPolicy.egress }}, Egress{{ end }}]
   ingress:
-    - ports: [{port: http}]
+    - ports:
+        - port: http
+        {{- range .Values.extraPorts }}
+        - {port: {{ .containerPort }}, protocol: {{ .protocol | default "TCP" }}}
+        {{- end }}
       from:
         # For `helm test`. It also keeps the list from being empty, which would admit everyone.
         - podSelector:

@@ -5,6 +5,5 @@ kind: PodDisruptionBudget
 spec:
   maxUnavailable: {{ .Values.podDisruptionBudget.maxUnavailable }}
   selector:
-    matchLabels:
-      {{- include "draftgate.selectorLabels" . | nindent 6 }}
+    {{- include "draftgate.podSelector" (list .) | nindent 4 }}
 {{- end }}

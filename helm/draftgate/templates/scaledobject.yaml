@@ -4,7 +4,14 @@ apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 {{ include "draftgate.metadata" (list . dict) }}
 spec:
-  scaleTargetRef: {name: {{ include "draftgate.fullname" . | quote }}}
+  scaleTargetRef:
+    {{- if include "draftgate.spansNodes" . }}
+    apiVersion: leaderworkerset.x-k8s.io/v1
+    kind: LeaderWorkerSet
+    name: {{ include "draftgate.groupsName" . | quote }}
+    {{- else }}
+    name: {{ include "draftgate.fullname" . | quote }}
+    {{- end }}
   minReplicaCount: {{ $scaling.minReplicas }}
   maxReplicaCount: {{ $scaling.maxReplicas }}
   advanced:
@@ -25,4 +32,7 @@ spec:
         threshold: {{ $scaling.waitingPerReplica | quote }}
         # Lost series must not read as an empty queue.
         ignoreNullValues: "false"
+    {{- with $scaling.extraTriggers }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
 {{- end }}

@@ -1,6 +1,6 @@
 apiVersion: v1
 kind: Service
-{{ include "draftgate.metadata" (list . (dict "annotations" .Values.service.annotations)) }}
+{{ include "draftgate.metadata" (list . (pick .Values.service "annotations" "labels")) }}
 spec:
   type: {{ .Values.service.type }}
   selector:
@@ -10,3 +10,6 @@ spec:
       port: {{ .Values.service.port }}
       targetPort: http
       appProtocol: {{ (include "draftgate.server" . | fromJson).scheme }}
+    {{- with .Values.service.extraPorts }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}

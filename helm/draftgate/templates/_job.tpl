@@ -1,0 +1,75 @@
+{{/* The Job that runs `tune` or `train`. */}}
+
+{{/* Empty unless it is enabled. */}}
+{{- define "draftgate.hasJob" -}}
+{{ if (.Values.job | default dict).enabled }}true{{ end }}
+{{- end }}
+
+{{/* Takes a model's settings. Empty without capture. */}}
+{{- define "draftgate.captureFolder" -}}
+{{- $capture := (include "draftgate.snakeKeys" . | fromJson).capture | default "" }}
+{{- kindIs "map" $capture | ternary (include "draftgate.snakeKeys" $capture | fromJson).dir $capture }}
+{{- end }}
+
+{{/* As JSON: its `model`, `prompts` and `out`. */}}
+{{- define "draftgate.jobSubject" -}}
+{{- $job := .Values.job }}
+{{- $names := keys .Values.models | sortAlpha }}
+{{- $model := $job.model | default (eq (len $names) 1 | ternary (first $names) "") }}
+{{- if not (has $model $names) }}
+{{- fail (printf "job.model must be one of: %s" (join ", " $names)) }}
+{{- end }}
+{{- $prompts := $job.prompts | default (include "draftgate.captureFolder" (get .Values.models $model)) }}
+{{- if not $prompts }}
+{{- fail (printf "the job has no prompts. Set models.%s.capture to a folder under /data, or job.prompts" $model) }}
+{{- end }}
+{{- dict "model" $model "prompts" $prompts "out" (clean $job.out) | toJson }}
+{{- end }}
+
+{{- define "draftgate.checkJob" -}}
+{{- $subject := include "draftgate.jobSubject" . | fromJson }}
+{{- if include "draftgate.spansNodes" . }}
+{{- fail "the job runs on one node, and this model spans several. Set job.enabled to false" }}
+{{- end }}
+{{- include "draftgate.requireVolume" (list . "job.out" $subject.out) }}
+{{- include "draftgate.requireVolume" (list . "job.prompts" $subject.prompts) }}
+{{- if contains (printf "%s/drafter" $subject.out | toJson | trimSuffix `"`) (toJson .Values.models) }}
+{{- fail (printf "the job would write over %s/drafter, which a model uses. Set job.enabled to false, or job.out to a new folder" $subject.out) }}
+{{- end }}
+{{- end }}
+
+{{- define "draftgate.jobPod" -}}
+{{- $job := .Values.job }}
+{{- $subject := include "draftgate.jobSubject" . | fromJson -}}
+metadata:
+  labels:
+    {{- include "draftgate.podLabels" (list . "job") | nindent 4 }}
+  {{- with $job.podAnnotations }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+spec:
+  restartPolicy: Never
+  {{- include "draftgate.enginePodSettings" . | nindent 2 }}
+  containers:
+    - name: draftgate
+      {{- include "draftgate.containerSettings" . | nindent 6 }}
+      args:
+        {{- $args := list $job.command "--config" "/etc/draftgate/config.yaml" "--only" $subject.model "--prompts" $subject.prompts "--out" $subject.out }}
+        {{- range $job.args }}{{ $args = append $args (kindIs "string" . | ternary . (toJson .)) }}{{ end }}
+        {{- toYaml $args | nindent 8 }}
+      env:
+        {{- include "draftgate.secretVariable" (list "HF_TOKEN" .Values.secrets.hubToken) | nindent 8 }}
+        {{- with .Values.env }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      resources:
+        {{- include "draftgate.resources" (list . ($job.resources | default .Values.resources) "auto" (pick .Values.models $subject.model)) | nindent 8 }}
+  volumes:
+    {{- include "draftgate.volumes" (list . (eq .Values.cache.accessMode "ReadWriteMany")) | nindent 4 }}
+{{- end }}
+
+{{/* A Job's pod cannot be changed, so each gets a Job of its own. */}}
+{{- define "draftgate.jobName" -}}
+{{ include "draftgate.fullname" . | trunc 48 | trimSuffix "-" }}-{{ .Values.job.command }}-{{ include "draftgate.jobPod" . | sha256sum | trunc 8 }}
+{{- end }}
