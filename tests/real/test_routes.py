@@ -1,7 +1,9 @@
-"""A chat, an embedding, a reranking and a speech model on one port, on real vLLM."""
+"""A chat, an embedding and a speech model on one port, on real vLLM."""
 
 import io
 import json
+import subprocess
+import sys
 import time
 import wave
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +13,8 @@ import pytest
 
 from draftgate.gateway.route_classes import is_classed
 from draftgate.messages.launch import ABILITIES_ROUTE
-from tests.harness import OTHER_VLLM, serve, wait_for
+from tests.harness import OTHER_VLLM, ROOT, serve, wait_for
+from tests.published import download
 from tests.real.test_replay import stuttering_adapter
 from tests.tiny import Pair, greedy_text
 from tests.tiny.pairs import ONE_THREAD
@@ -31,10 +34,14 @@ def gateway():
     chat["engine"] |= {"dtype": "bfloat16", "max_loras": 2, "logging_config": {"formatter": "json"}}
     models = {
         "chat": chat,
-        "embedder": {"model": "sentence-transformers/all-MiniLM-L6-v2", **SMALL},
+        "embedder": {"model": download("sentence-transformers/all-MiniLM-L6-v2"), **SMALL},
     }
     if not OTHER_VLLM:
-        models["listener"] = {"model": "openai/whisper-tiny", **SMALL, "stall_timeout": 60}
+        models["listener"] = {
+            "model": download("openai/whisper-tiny"),
+            **SMALL,
+            "stall_timeout": 60,
+        }
     with serve({"models": models}, "--engine-log", "auto") as gateway:
         assert {gateway.model(name)["state"] for name in models} == {"ready"}, gateway.log[-3000:]
         yield gateway
@@ -65,6 +72,14 @@ def test_an_embedding_model_sits_beside_a_chat_model(gateway):
     assert gateway.text("abc", 5, model="chat") == greedy_text("abc", 5)
     refused = gateway.http.post("/v1/completions", json={"model": "embedder", "prompt": "a"})
     assert refused.status_code == 404 and "/v1/embeddings" in refused.text
+
+
+def test_helm_test_takes_every_kind_of_model(gateway):
+    script = ROOT / "helm/draftgate/files/completion.py"
+    names = ["chat", "embedder", *(["listener"] * (not OTHER_VLLM))]
+    said = subprocess.check_output([sys.executable, script, gateway.url, *names], text=True)
+    answers = [repr(greedy_text("Hello", 16)), "answers", "answers"]
+    assert said.splitlines() == [f"{n}: {a}" for n, a in zip(names, answers, strict=False)]
 
 
 def test_an_engine_that_only_embeds_makes_progress(gateway):

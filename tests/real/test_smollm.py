@@ -8,6 +8,7 @@ import pytest
 from benchmarks.common import MODEL
 from benchmarks.prompts import CHAT, CODE_EDIT
 from tests.harness import serve, wait_for
+from tests.published import download
 
 pytestmark = pytest.mark.vllm
 
@@ -16,8 +17,9 @@ ENGINE = {"dtype": "float32", "max_model_len": 1024, "kv_cache_memory_bytes": 2*
 
 @pytest.fixture(scope="module")
 def gateway():
+    folder = download(MODEL)
     models = {
-        name: {"model": MODEL, "drafter": name, "engine": ENGINE} for name in ("ngram", "none")
+        name: {"model": folder, "drafter": name, "engine": ENGINE} for name in ("ngram", "none")
     }
     with serve({"models": models}) as gateway:
         yield gateway
