@@ -176,3 +176,26 @@ def test_with_no_config_file_there_is_nothing_to_reload():
         gateway.process.send_signal(signal.SIGHUP)
         wait_for(lambda: gateway.log.count("nothing to reload") == 2)
         assert ask(gateway).is_success
+
+
+def test_a_change_of_something_else_leaves_the_operators_drafter(gateway):
+    assert gateway.change("a", drafter="none").is_success
+    before = engines(gateway)
+    assert actions(gateway.reload(with_a(hold_timeout=77)))["a"] == "update"
+    view = gateway.model("a")
+    assert (view["drafter"], view["fallback"], engines(gateway)) == ("none", False, before)
+    assert actions(gateway.reload(with_a(drafter="first")))["a"] == "swap"
+    assert gateway.model("a")["drafter"] == "first"
+
+
+def test_a_mistyped_dry_run_is_no_real_one(gateway):
+    response = gateway.reload({"models": {"b": START["b"]}}, **{"dry-run": True})
+    assert code(response) == (400, "invalid_request")
+    assert ask(gateway, model="a").is_success
+
+
+def test_what_a_flag_overrules_in_the_file_is_named():
+    with serve("--drafter", "first", "--only", "a", models=START) as gateway:
+        answer = gateway.reload({"models": START}).json()
+        assert answer["overruled"] == ["models.a.drafter", "models.b"]
+        wait_for(lambda: "beat these in the file: models.a.drafter" in gateway.log)

@@ -125,6 +125,23 @@ def test_a_sleeping_engine_is_not_a_stalled_one(gateway):
     assert gateway.model("m")["restarts"] == before
 
 
+def test_an_engine_can_be_woken_with_a_full_queue_and_while_a_swap_waits_for_it():
+    with serve(max_queued_requests=1, drafters=DRAFTERS) as gateway:
+        assert gateway.admin("/sleep").is_success
+        with in_flight(gateway) as [waiting]:
+            assert code(ask(gateway)) == (503, "queue_full")
+            assert gateway.change("m", wait=False, drafter="none").status_code == 202
+            wait_state(gateway, "draining")
+            assert gateway.admin("/wake_up").is_success
+            assert waiting.result().is_success
+        assert wait_state(gateway, "ready")["drafter"] == "none"
+
+
+def test_a_closed_route_says_so_and_a_trailing_slash_lists_the_models(gateway):
+    assert "keeps it closed" in gateway.http.get("/server_info").text
+    assert gateway.http.get("/v1/models/").json() == gateway.http.get("/v1/models").json()
+
+
 def test_an_adapter_is_routed_by_its_name_and_outlives_its_engine(gateway, tmp_path):
     def load(name, path=tmp_path, **params):
         body = {"lora_name": name, "lora_path": str(path)}

@@ -72,7 +72,7 @@ def outcomes(tmp_path_factory):
 
 def test_vllm_accepts_every_recipe_and_trusts_no_remote_code(outcomes):
     published = {name: outcome for name, outcome in outcomes.items() if "/" in name}
-    assert len(published) == 118
+    assert len(published) == 119
     assert {name: outcome for name, outcome in published.items() if "refused" in outcome} == {}
     assert not any(outcome["trust_remote_code"] for outcome in published.values())
     assert published["MiniMaxAI/MiniMax-M3-MXFP8 eagle3"]["tensor_parallel_size"] == 8

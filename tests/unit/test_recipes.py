@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import yaml
 
 from draftgate.cli.main import main
 from draftgate.config.load import load
@@ -36,7 +37,7 @@ def hub(monkeypatch, tmp_path):
 def test_the_list_has_21_pairings_of_9_targets_and_their_credit(capsys):
     assert main(["recipes"]) == 0
     text = capsys.readouterr().out
-    assert (text.count("speed-up"), text.count(" x MI3")) == (21, 9)
+    assert (text.count("x at the best"), text.count(" x MI3")) == (21, 9)
     assert "AMD and Embedded LLM" in " ".join(text.split())
     assert "VLLM_ROCM_USE_AITER=1" in text
 
@@ -185,3 +186,18 @@ def test_the_script_takes_amds_options_and_nothing_that_changes_the_output():
     )
     assert recipe.withheld == {"trust_remote_code": True}
     assert recipe.drafters == (recipes.Published(method="eagle3", model="a/head-eagle3", length=3),)
+
+
+def test_a_recipe_for_another_model_says_so_and_a_copy_stays_the_model_to_serve(capsys):
+    assert main(["recipes", "deepseek-ai/DeepSeek-V3", "--yaml"]) == 0
+    assert "no recipe for deepseek-ai/DeepSeek-V3 itself" in capsys.readouterr().err
+    assert main(["recipes", "zai-org/GLM-4.7-FP8", "--yaml"]) == 0
+    out, err = capsys.readouterr()
+    assert "try --drafter mtp" in err
+    assert yaml.safe_load(out)["models"]["zai-org/GLM-4.7-FP8"]["model"] == "zai-org/GLM-4.7-FP8"
+
+
+def test_no_pairing_of_vllms_is_hidden_by_a_recipe_with_figures():
+    for theirs in recipes.vllms_book().recipes:
+        ours = recipes.for_target(theirs.target)
+        assert all(ours.drafter(drafter.method) for drafter in theirs.drafters)

@@ -21,32 +21,42 @@ def run(argv: list[str]) -> int:
     )
     args = parser.parse_args(argv)
     if not (args.model or args.yaml):
-        measured = recipes.book().recipes
-        others = recipes.every()[len(measured) :]
+        measured = [recipe for recipe in recipes.every() if recipe.is_measured]
+        others = [recipe for recipe in recipes.every() if not recipe.is_measured]
         print(recipe_text.listing(measured), recipe_text.overview(others), sep="\n\n")
         return 0
-    found = _find(args.model) if args.model else list(recipes.every())
+    found, copy = _find(args.model) if args.model else (list(recipes.every()), None)
     if not args.yaml:
         print(recipe_text.listing(found))
     elif len(found) == 1:
-        print(recipe_text.config(found[0]))
+        print(recipe_text.config(found[0], copy))
     else:
         raise ConfigError(f"--yaml needs one model. Name one of these:{_names(found)}")
     return 0
 
 
-def _find(model: str) -> list[recipes.Recipe]:
-    if found := recipes.matching(model):
-        return found
+def _find(model: str) -> tuple[list[recipes.Recipe], str | None]:
+    """With the model itself, where the recipe is that of its origin."""
     source = model.strip().rstrip("/") or model
+    if found := recipes.matching(model):
+        if "/" in source and not recipes.for_target(source):
+            others = ", ".join(recipe.target for recipe in found)
+            print(
+                f"There is no recipe for {source} itself. This is for {others}.\n", file=sys.stderr
+            )
+        return found, None
     if recipe := kinship.origin(source) or kinship.origin(source, _open(source)):
+        ways = (
+            f"--spec-model {drafter.model}" if drafter.model else f"--drafter {drafter.method}"
+            for drafter in recipe.drafters
+        )
         print(
-            f"There is no recipe for {source}, which looks like a copy or a fine-tune of "
-            f"{recipe.target}. Give one of that model's drafters with --spec-model. The more a "
+            f"There is no recipe for {source}. If it is a copy or a fine-tune of {recipe.target}, "
+            f"try {' or '.join(ways)}: `draftgate check` says whether that fits. The more a "
             "fine-tune has changed, the less is accepted: `draftgate train` makes it its own.\n",
             file=sys.stderr,
         )
-        return [recipe]
+        return [recipe], source
     meant = nearest(model, [recipe.target for recipe in recipes.every()])
     hint = f" Did you mean '{meant}'?" if meant else ""
     raise ConfigError(

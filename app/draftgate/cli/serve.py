@@ -10,10 +10,11 @@ from draftgate import installed
 from draftgate.cli import arguments
 from draftgate.cli.welcome import welcome
 from draftgate.config.keys import Keys, load_keys
+from draftgate.config.load import overruled
 from draftgate.config.nodes import nodes_of
 from draftgate.config.schema import Config
 from draftgate.gateway.follower import follow
-from draftgate.gateway.reloading import Reader
+from draftgate.gateway.reloading import Reader, Reread
 from draftgate.gateway.server import serve
 from draftgate.outlet import unblock_standard_streams
 from draftgate.supervisor.fleet import Fleet
@@ -38,13 +39,14 @@ def run(argv: list[str], policy: Policy | None = None) -> int:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("draftgate").setLevel(logging.INFO)
 
-    def read() -> tuple[Config, Keys]:
+    def read() -> Reread:
         _, again = arguments.parse(parser, argv)
-        return again.config, load_keys(again.api_keys, os.environ)
+        beaten = overruled(again.config, args.config.expanduser()) if args.config else ()
+        return Reread(again.config, load_keys(again.api_keys, os.environ), beaten)
 
     if (nodes := nodes_of(loaded.config)) and nodes.follows:
         follower = Follower(loaded.config, nodes, policy or Policy(), skip_check=args.skip_check)
-        uvloop.run(follow(follower, lambda: read()[0]))
+        uvloop.run(follow(follower, lambda: read().config))
         return 0
     reader = read if args.config else None
     uvloop.run(_serve(loaded.config, keys, policy or Policy(), args.skip_check, reader))

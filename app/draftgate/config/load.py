@@ -1,6 +1,6 @@
 """One `Config` from a file, the environment and flags, in rising order of precedence."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,23 @@ def load(
         return _assemble(words, environ, document, only)
     except ValueError as error:
         raise ConfigError(f"{file}: {error}" if file else str(error)) from None
+
+
+def overruled(config: Config, file: Path) -> tuple[str, ...]:
+    """The places in the file where `config` has something else, or nothing."""
+
+    def differing(written: Any, used: Any, place: str) -> Iterator[str]:
+        if isinstance(written, dict) and isinstance(used, dict):
+            for key, value in written.items():
+                yield from differing(value, used.get(key), f"{place}.{key}")
+        elif written != used:
+            yield place[1:]
+
+    try:
+        alone = load([], {}, file).config
+    except ConfigError:  # It may need its flags.
+        return ()
+    return tuple(differing(to_data(alone), config.model_dump(mode="json"), ""))
 
 
 def _assemble(

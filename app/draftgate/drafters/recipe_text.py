@@ -17,7 +17,8 @@ _WIDTH = 100
 def listing(recipes: Iterable[Recipe]) -> str:
     recipes = list(recipes)
     blocks = ["\n".join(_target_lines(recipe)) for recipe in recipes]
-    credits = (textwrap.fill(credit, _WIDTH) for credit in dict.fromkeys(map(_credit, recipes)))
+    distinct = dict.fromkeys(credit for recipe in recipes for credit in _credits(recipe))
+    credits = (textwrap.fill(credit, _WIDTH) for credit in distinct)
     return "\n\n".join([*blocks, *credits])
 
 
@@ -30,12 +31,14 @@ def overview(recipes: Iterable[Recipe]) -> str:
     return "\n".join(["With no published figures:", *lines, "", textwrap.fill(credit, _WIDTH)])
 
 
-def config(recipe: Recipe) -> str:
-    """A config with every drafter, and the fastest as published selected."""
+def config(recipe: Recipe, copy: str | None = None) -> str:
+    """A config with every drafter, and the fastest as published selected. It may serve a `copy`."""
+    model = copy or recipe.target
     where = f" as published for {recipe.hardware}" * recipe.is_measured
-    header = f"{recipe.target}{where}. {_credit(recipe)}"
-    lines = [*_comment(header, 0), "models:", f"  {recipe.target}:"]
-    lines += _yaml({"model": recipe.target, "drafter": recipe.fastest.method}, 4)
+    header = f"{recipe.target}{where}. {' '.join(_credits(recipe))}"
+    lines = [*_comment(header, 0), "models:", *_yaml({model: {}}, 2)]
+    lines[-1] = lines[-1].removesuffix(" {}")
+    lines += _yaml({"model": model, "drafter": recipe.fastest.method}, 4)
     lines.append("    drafters:")
     for drafter in recipe.drafters:
         settings = {"method": drafter.method, "model": drafter.model, **drafter.keys}
@@ -56,10 +59,14 @@ def config(recipe: Recipe) -> str:
     return "\n".join(lines + (_yaml({"env": recipe.env}, 4) if recipe.env else []))
 
 
-def _credit(recipe: Recipe) -> str:
-    if not recipe.is_measured:
-        return f"Set-ups with no figures are from {vllms_book().credit}, with the options for AMD."
-    return f"Figures and set-ups are from {book().credit}. {book().conditions}"
+def _credits(recipe: Recipe) -> list[str]:
+    credits = []
+    if recipe.is_measured:
+        credits.append(f"Figures and set-ups are from {book().credit}. {book().conditions}")
+    if not all(drafter.lengths for drafter in recipe.drafters):
+        source = vllms_book().credit
+        credits.append(f"Set-ups with no figures are from {source}, with the options for AMD.")
+    return credits
 
 
 def _target_lines(recipe: Recipe) -> list[str]:

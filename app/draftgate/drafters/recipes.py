@@ -85,10 +85,14 @@ def vllms_book() -> Book:
 
 @cache
 def every() -> tuple[Recipe, ...]:
-    """Where both books have a target, the one with figures stands."""
-    measured = {recipe.target.lower() for recipe in book().recipes}
-    others = (recipe for recipe in vllms_book().recipes if recipe.target.lower() not in measured)
-    return (*book().recipes, *others)
+    """Where both books have a target, the one with figures stands, and gains other methods."""
+    others = {recipe.target.lower(): recipe for recipe in vllms_book().recipes}
+    measured = []
+    for recipe in book().recipes:
+        theirs = others.pop(recipe.target.lower(), recipe)
+        more = (drafter for drafter in theirs.drafters if not recipe.drafter(drafter.method))
+        measured.append(recipe.model_copy(update={"drafters": (*recipe.drafters, *more)}))
+    return (*measured, *others.values())
 
 
 def for_target(source: str) -> Recipe | None:

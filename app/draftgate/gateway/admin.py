@@ -41,11 +41,15 @@ def admin_routes(
 
     @router.post("/reload")
     async def reload(
-        response: Response, dry_run: bool = False, wait: bool = False
+        request: Request, response: Response, dry_run: bool = False, wait: bool = False
     ) -> views.ReloadView:
+        # A mistyped dry run must not be a real one.
+        if request.query_params.keys() - {"dry_run", "wait"}:
+            message = "Nothing was changed: the only parameters are dry_run and wait."
+            raise ApiError(400, "invalid_request", message)
         found = await (reloader.dry_run() if dry_run else reloader.reload(wait=wait))
         if found.outcome == "failed":
-            raise ApiError(502, "reload_failed", f"The rest was applied. {found.error}")
+            raise ApiError(502, "reload_failed", f"Any other change was applied.\n{found.error}")
         response.status_code = 202 if found.outcome == "running" else 200
         return found
 

@@ -15,9 +15,9 @@ from draftgate.gateway.admin import admin_routes
 from draftgate.gateway.buffers import Buffers
 from draftgate.gateway.capture import Recorders, follow
 from draftgate.gateway.errors import ApiError, describe
-from draftgate.gateway.guard import Guard
+from draftgate.gateway.guard import Guard, route_path
 from draftgate.gateway.reloading import Reloader
-from draftgate.gateway.route_classes import RELAYED
+from draftgate.gateway.route_classes import CLOSED, RELAYED
 from draftgate.gateway.side_relay import SideRelay
 from draftgate.supervisor.fleet import Fleet
 
@@ -78,7 +78,9 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         return error.response()
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} is not served at this path."
-        if error.status_code == 404:
+        if route_path(request.scope) in CLOSED:
+            message += " vLLM has it, and draftgate keeps it closed: docs/api.md says why."
+        elif error.status_code == 404:
             message += f" The inference routes take POST: {', '.join(relay.ROUTES)}."
         answer = ApiError(error.status_code, "unknown_route", message, headers=error.headers)
     elif isinstance(error, RequestValidationError):

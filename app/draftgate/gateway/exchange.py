@@ -45,6 +45,7 @@ class Call:
     succeeded: Callable[[EngineProcess], Awaitable[None]] | None = None
     """Runs before the client hears of it."""
     outlives_client: bool = False
+    urgent: bool = False
 
 
 class Exchange:
@@ -72,7 +73,7 @@ class Exchange:
     ) -> None:
         call = self._call = call or self._call
         with self._holding:
-            with gate.ticket((call.target, hash(body))) as ticket:
+            with gate.ticket((call.target, hash(body)), urgent=call.urgent) as ticket:
                 watching = asyncio.create_task(self._watch_client(ticket))
                 try:
                     last = await self._attempt(gate, ticket, body, headers, again=False)

@@ -79,7 +79,7 @@ def model_routes(fleet: Fleet) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     async def show_model(name: str) -> dict[str, Any]:
-        return card(name)
+        return card(name) if name else await list_models()
 
     return router
 

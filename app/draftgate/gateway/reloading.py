@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from draftgate.config.keys import Keys
 from draftgate.config.schema import Config
@@ -18,7 +19,14 @@ from draftgate.supervisor.reload import apply
 
 log = logging.getLogger(__name__)
 
-Reader = Callable[[], tuple[Config, Keys]]
+
+class Reread(NamedTuple):
+    config: Config
+    keys: Keys
+    overruled: tuple[str, ...] = ()
+
+
+Reader = Callable[[], Reread]
 
 
 class Reloader:
@@ -44,7 +52,7 @@ class Reloader:
 
     async def dry_run(self) -> views.ReloadView:
         self._require_idle()
-        return _view((await self._prepare())[0], "planned")
+        return _view(*await self._prepare(), "planned")
 
     async def reload(self, *, wait: bool) -> views.ReloadView:
         """It goes on if the caller leaves. Without `wait`, engines may still be starting."""
@@ -71,15 +79,17 @@ class Reloader:
             message = "The server is starting, stopping or reloading. Try again when that is over."
             raise ApiError(409, "busy", message, headers={"Retry-After": "5"})
 
-    async def _prepare(self) -> tuple[Differences, Keys]:
+    async def _prepare(self) -> tuple[Differences, Reread]:
         if self._read is None:
             message = "The server was started with no config file, so there is nothing to reload."
-            raise ApiError(409, "no_config_file", f"{message} Start it with --config.")
+            raise ApiError(
+                409, "no_config_file", f"{message} Start it with --config, to reload its keys too."
+            )
         try:
-            config, keys = await asyncio.to_thread(self._read)
-            resolved = await asyncio.to_thread(resolve_config, config)
+            read = await asyncio.to_thread(self._read)
+            resolved = await asyncio.to_thread(resolve_config, read.config)
             admit(resolved, skip_check=self._fleet.skip_check)
-            return await compare(self._fleet, resolved), keys
+            return await compare(self._fleet, resolved), read
         except DraftgateError as error:
             raise ApiError(422, "bad_config", f"Nothing was changed: {error}") from None
 
@@ -89,17 +99,17 @@ class Reloader:
             # Stands unless a better cause takes its place.
             errors = ["It was cut short. The server's log says why."]
             try:
-                differences, keys = await self._prepare()
-                view = self.last = _view(differences, "running")
+                differences, read = await self._prepare()
+                view = self.last = _view(differences, read, "running")
                 begun.set_result(view)
-                errors = await self._apply(differences, keys, view)
+                errors = await self._apply(differences, read.keys, view)
             except ApiError as error:
                 errors = [str(error)]
                 begun.set_result(error)
             except Exception:
                 log.exception("The reload was cut short")
             finally:
-                view.outcome, view.error = "failed" if errors else "done", " ".join(errors) or None
+                view.outcome, view.error = "failed" if errors else "done", "\n".join(errors) or None
                 self.worked = not errors
                 if not begun.done():
                     begun.set_result(ApiError(500, "internal_error", errors[0]))
@@ -116,6 +126,8 @@ class Reloader:
         if differences.needs_restart:
             names = ", ".join(view.needs_restart)
             log.warning("These keep their values until the server is restarted: %s", names)
+        if view.overruled:
+            log.warning("Flags or variables beat these in the file: %s", ", ".join(view.overruled))
         self._keys.api.replace(keys.api)
         self._keys.admin.replace(keys.admin)
         errors = await apply(self._fleet, differences, self._changed)
@@ -128,7 +140,7 @@ class Reloader:
             follow()
 
 
-def _view(differences: Differences, outcome: views.ReloadOutcome) -> views.ReloadView:
+def _view(differences: Differences, read: Reread, outcome: views.ReloadOutcome) -> views.ReloadView:
     return views.ReloadView(
         outcome=outcome,
         time=time.time(),
@@ -138,4 +150,5 @@ def _view(differences: Differences, outcome: views.ReloadOutcome) -> views.Reloa
         ],
         applied=[f"server.{key}" for key in differences.server],
         needs_restart=[f"server.{key}" for key in differences.needs_restart],
+        overruled=list(read.overruled),
     )

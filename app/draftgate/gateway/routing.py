@@ -25,7 +25,7 @@ def find_model(fleet: Fleet, name: Any, where: str = "`model`") -> Supervisor:
         return fleet.by_served_name[name]
     if name in (None, "") and len(fleet.models) == 1:
         return next(iter(fleet.models.values()))
-    offer = f"The models on offer: {', '.join(fleet.by_served_name)}."
+    offer = f"The models on offer: {', '.join(fleet.by_served_name) or 'none, during this reload'}."
     if isinstance(name, str) and name:
         message = f"The model '{name[:200]}' does not exist. {offer}"
         raise ApiError(404, "model_not_found", message, param="model")

@@ -43,6 +43,7 @@ class SideRelay(Relay):
             partial(self._note_adapter, supervisor, adapter) if adapter else None,
             # Cut short, it might take effect unseen.
             outlives_client=route.kind is RouteClass.CONTROL,
+            urgent=route.kind is RouteClass.CONTROL,
         )
         await exchange.run(supervisor.gate, body, self._headers(scope), call)
 

@@ -109,6 +109,8 @@ class ReloadView(BaseModel):
     applied: list[str] = []
     """The server's settings that change at once."""
     needs_restart: list[str] = []
+    overruled: list[str] = []
+    """The file's settings that a flag or a variable beats."""
 
 
 class ModelsView(BaseModel):

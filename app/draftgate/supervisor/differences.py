@@ -29,7 +29,7 @@ _LENGTH = "num_speculative_tokens"
 
 
 @dataclass(frozen=True)
-class Difference:
+class ModelStep:
     action: Action
     wanted: ResolvedModel | None = None
     changed: tuple[str, ...] = ()
@@ -38,7 +38,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Differences:
-    models: dict[str, Difference]
+    models: dict[str, ModelStep]
     server: dict[str, Any]
     """The settings that change at once."""
     needs_restart: tuple[str, ...]
@@ -48,7 +48,7 @@ async def compare(fleet: Fleet, resolved: ResolvedConfig) -> Differences:
     _require_free_names(fleet, resolved)
     nodes = _require_same_nodes(fleet, resolved)
     devices = {} if installed.is_cpu_build() else assign_devices(resolved.config, fleet.gpus())
-    steps = {name: Difference("stop") for name in fleet.models if name not in resolved.models}
+    steps = {name: ModelStep("stop") for name in fleet.models if name not in resolved.models}
     for name, wanted in resolved.models.items():
         if supervisor := fleet.models.get(name):
             plan = wanted.plans[wanted.model.drafter]
@@ -59,7 +59,7 @@ async def compare(fleet: Fleet, resolved: ResolvedConfig) -> Differences:
             if nodes:
                 steps[name] = _on_all_nodes(supervisor, wanted, steps[name])
         else:
-            steps[name] = Difference("start", wanted, devices=devices.get(name))
+            steps[name] = ModelStep("start", wanted, devices=devices.get(name))
     old, new = fleet.config.server, resolved.config.server
     changed = [key for key in Server.model_fields if getattr(old, key) != getattr(new, key)]
     live = {key: getattr(new, key) for key in changed if key in LIVE_SETTINGS}
@@ -88,12 +88,13 @@ def _require_same_nodes(fleet: Fleet, resolved: ResolvedConfig) -> Nodes | None:
     return nodes
 
 
-def _on_all_nodes(running: Supervisor, wanted: ResolvedModel, step: Difference) -> Difference:
+def _on_all_nodes(running: Supervisor, wanted: ResolvedModel, step: ModelStep) -> ModelStep:
     if step.action == "keep" or not (old := running.choice):
         return step
     model = wanted.model
     new = Choice(model.drafter, wanted.plans[model.drafter])
-    terms = terms_of(model, new.drafter, new.plan)
+    stays = new.drafter if step.action == "swap" else old.drafter
+    terms = terms_of(model, stays, wanted.plans[stays])
     if not terms.differences(terms_of(running.model, old.drafter, old.plan)):
         return step
     if objection := running.objection(model, new):
@@ -104,7 +105,7 @@ def _on_all_nodes(running: Supervisor, wanted: ResolvedModel, step: Difference) 
 
 def _step(
     running: Supervisor, wanted: ResolvedModel, weights: object, moved: bool, devices: Devices
-) -> Difference:
+) -> ModelStep:
     old, new = running.model, wanted.model
     changed = [key for key in Model.model_fields if getattr(old, key) != getattr(new, key)]
     same_drafter = running.choice is not None and running.choice.drafter == new.drafter
@@ -115,11 +116,22 @@ def _step(
         action = "swap"
     elif not changed:
         action = "keep"  # With whatever an operator has selected since.
+    elif running.choice and not same_drafter and _spares(old, new, running.choice.drafter):
+        action = "update"
     elif not same_drafter or _launch(old, new.drafter) != _launch(new, new.drafter):
         action = "swap"
     else:
         action = _for_length(running, new)
-    return Difference(action, wanted, tuple(changed), devices)
+    return ModelStep(action, wanted, tuple(changed), devices)
+
+
+def _spares(old: Model, new: Model, serving: str) -> bool:
+    """Whether the change leaves alone both the file's drafter and the one that serves instead."""
+    return old.drafter == new.drafter and all(
+        old.drafters.get(drafter) == new.drafters.get(drafter)
+        and _launch(old, drafter) == _launch(new, drafter)
+        for drafter in (old.drafter, serving)
+    )
 
 
 def _launch(model: Model, drafter: str) -> object:

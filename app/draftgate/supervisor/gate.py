@@ -47,9 +47,11 @@ class Interrupted(Exception):
 class Ticket:
     """One request's place with a model."""
 
-    def __init__(self, key: Hashable = None) -> None:
+    def __init__(self, key: Hashable = None, *, urgent: bool = False) -> None:
         self.key = object() if key is None else key
         """The same for copies of a request."""
+        self.urgent = urgent
+        """An operator's call, such as a wake-up, that the other requests may be waiting for."""
         self.engine: EngineProcess | None = None
         self.answered = False
         self.convicted = False
@@ -149,15 +151,15 @@ class Gate:
             await asyncio.sleep(0.05)
 
     @contextlib.contextmanager
-    def ticket(self, key: Hashable = None) -> Iterator[Ticket]:
-        if len(self._tickets) >= self._limit:
+    def ticket(self, key: Hashable = None, *, urgent: bool = False) -> Iterator[Ticket]:
+        if len(self._tickets) >= self._limit and not urgent:
             raise Unavailable(
                 "queue_full",
                 f"The model '{self._name}' already has {self._limit} requests, its "
                 "max_queued_requests. Try again shortly.",
                 1,
             )
-        ticket = Ticket(key)
+        ticket = Ticket(key, urgent=urgent)
         self._tickets.add(ticket)
         try:
             yield ticket
@@ -171,6 +173,9 @@ class Gate:
             seconds = self._suspects.refused_for(ticket.key, time.monotonic())
             if seconds or ticket.convicted or ticket.failures >= _MOST_FAILURES:
                 raise Quarantined(seconds, tried=again)
+            if ticket.urgent and (draining := self._draining_engine()):
+                ticket.engine = draining
+                return draining
             if not self.is_open:
                 await self._wait_until_open()
             elif self._may_enter(ticket):
@@ -180,6 +185,11 @@ class Gate:
         assert self._engine
         ticket.engine, self._entered[ticket] = self._engine, time.monotonic()
         return self._engine
+
+    def _draining_engine(self) -> EngineProcess | None:
+        engine = self._last_engine
+        lives = engine is not None and not engine.fault.done()
+        return engine if lives and not self.is_open and self.in_use() else None
 
     def _may_enter(self, ticket: Ticket) -> bool:
         now, trial = time.monotonic(), self._trial

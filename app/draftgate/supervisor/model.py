@@ -128,6 +128,7 @@ class Supervisor:
         )
         if self.engine:
             self.engine.stall_timeout = model.stall_timeout
+        if self.engine and self.engine.drafter == model.drafter:
             self.selected = model.drafter
 
     def objection(self, model: Model, choice: Choice) -> str | None:
@@ -300,7 +301,12 @@ class Supervisor:
         assert self.last_swap
         swap, engine = self.last_swap, self.engine
         self._swap_asked.clear()
-        log.info("%s: swapping drafter %s for %s", self.name, swap.previous, swap.choice.drafter)
+        if swap.previous == swap.choice.drafter:
+            log.info("%s: swapping the engine for a new one", self.name)
+        else:
+            log.info(
+                "%s: swapping drafter %s for %s", self.name, swap.previous, swap.choice.drafter
+            )
         self.gate.hold()
         if engine:
             if not await self._drain(engine):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from draftgate.supervisor import changes
-from draftgate.supervisor.differences import Difference, Differences
+from draftgate.supervisor.differences import Differences, ModelStep
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.model import Supervisor
 from draftgate.supervisor.starter import Choice
@@ -16,7 +16,7 @@ async def apply(
     """The errors, by model. `changed` is called whenever the fleet's config has changed."""
     errors: dict[str, str] = {}
 
-    async def carry_out(name: str, step: Difference) -> None:
+    async def carry_out(name: str, step: ModelStep) -> None:
         try:
             if error := await _carry_out(fleet, name, step):
                 errors[name] = error
@@ -28,7 +28,7 @@ async def apply(
     steps = {name: step for name, step in differences.models.items() if step.action != "keep"}
     leaving = {name: steps.pop(name) for name in list(steps) if steps[name].action == "stop"}
     undo = {
-        name: Difference("start", fleet.models[name].resolved, devices=fleet.gpus().get(name))
+        name: ModelStep("start", fleet.models[name].resolved, devices=fleet.gpus().get(name))
         for name in leaving
     }
     with fleet.reloading(len(differences.models) - len(leaving)):
@@ -43,7 +43,7 @@ async def apply(
     return errors
 
 
-async def _carry_out(fleet: Fleet, name: str, step: Difference) -> str | None:
+async def _carry_out(fleet: Fleet, name: str, step: ModelStep) -> str | None:
     if fleet.draining:
         return "the server is shutting down"
     if step.wanted is None:
