@@ -47,7 +47,7 @@ data:
   storageClass: ""
   accessMode: ReadWriteMany
 
-# Runs once for each change of these values, on GPUs of its own.
+# Runs on GPUs of its own, and again whenever its pod or its model's settings change.
 job:
   enabled: false
   command: train            # or tune

@@ -121,6 +121,10 @@ def test_vllms_ports_are_open_within_a_group_and_to_nobody_else(surge):
         (spanning(data_parallel_size=2, data_parallel_rank=0), "Remove data_parallel_rank"),
         (spanning(tensor_parallel_size=16) | {"gpus": 4}, "need 8"),
         (spanning(tensor_parallel_size=2) | {"cache": {"persistent": True}}, "2 pods would share"),
+        (spanning(tensor_parallel_size=2, master_port=7999), "apart from the server's 8000"),
+        (spanning(nnodes=0), "1 or more"),
+        ({"models": {"m": {"model": "m", "engine": {"tensor_parallel": 4}}}}, "write it out"),
+        (FLEET | {"volumeMounts": [{"name": "v", "mountPath": "/data"}]}, "both at /data"),
         ({"models": FLEET["models"]}, "capture is /data/traffic, which is on no volume"),
         ({"job": {"enabled": True}}, "the job has no prompts"),
         (FLEET | {"job": {"enabled": True, "out": "/database"}}, "job.out is /database"),
@@ -163,6 +167,7 @@ def test_a_job_restarts_no_server_runs_once_and_never_overwrites_a_drafter_in_us
         return render(FLEET | values)["job"]["metadata"]["name"]
 
     assert name({"server": {"max_n": 2}}) == name({}) != name({"job": {"enabled": True}})
+    assert name({"models": {"qwen": FLEET["models"]["qwen"] | {"drafter": "mtp"}}}) != name({})
     trained = {"qwen": FLEET["models"]["qwen"] | {"drafter": {"model": "/data/run-1/drafter"}}}
     with pytest.raises(Failed, match="would write over /data/run-1/drafter"):
         name({"models": trained})

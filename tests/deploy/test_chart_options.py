@@ -78,6 +78,7 @@ def test_an_option_that_would_end_the_pod_stops_helm(model, message):
 def test_naming_a_newer_vllm_lets_unknown_options_pass_but_not_refused_ones():
     assert not renders({"from_the_future": 1})
     assert renders({"from_the_future": 1}, vllmVersion="0.99.0")
+    assert renders({"from_the_future": 1}, vllmVersion=0.99)
     assert not renders({"api_key": "k"}, vllmVersion="0.99.0")
     oldest, newest = known()[0], known()[-1]
     switch = next(

@@ -11,7 +11,17 @@ from pathlib import Path
 import pytest
 
 from tests import harness
-from tests.faults.support import DRAFTERS, TARGET, ask, code, in_flight, model, serve, wait_state
+from tests.faults.support import (
+    DRAFTERS,
+    TARGET,
+    ask,
+    code,
+    events,
+    in_flight,
+    model,
+    serve,
+    wait_state,
+)
 from tests.harness import is_alive, node_flags, wait_for
 
 SECRET = "hf_secret"
@@ -47,9 +57,9 @@ def said(gateway, words):
 
 
 def test_nodes_start_in_any_order_and_say_whom_they_wait_for():
-    flags = node_flags(3)
-    with node(flags, 2) as last:
-        said(last, f"waiting for node 0 at 127.0.0.1, port {flags[-1] + 1}")
+    flags = (*node_flags(3), "--gpu-memory-utilization", "0.9")
+    with node(flags, 2, "--gpu-memory-utilization", "0.90") as last:
+        said(last, f"waiting for node 0 at 127.0.0.1, port {flags[5] + 1}")
         with node(flags, 0) as leader:
             said(leader, "waiting for node 1 to join")
             assert (leader.engines(), last.engines()) == ([], [])
@@ -183,6 +193,40 @@ def test_a_swap_or_a_reload_reaches_the_followers_or_is_refused_with_the_remedy(
         assert leader.change("m", drafter="first").status_code == 200
         wait_for(lambda: follower.http.get("/health").is_success)
         assert launched(follower)["drafter"] == "first"
+
+
+def test_a_follower_that_fails_its_check_tells_the_leader():
+    flags = node_flags()
+    with node(flags, 0) as leader:
+        said(leader, "waiting for node 1")
+        with node(flags, 1, "--drafter", "eagle3") as follower:
+            assert (leader.process.wait(30), follower.process.wait(30)) == (1, 1)
+        assert "on node 1: the check failed" in leader.log
+
+
+def test_a_needed_node_that_comes_back_with_another_config_ends_the_group():
+    with group() as (leader, follower, flags):
+        follower.process.kill()
+        with node(flags, 1, "--seed", 7) as again:
+            assert (leader.process.wait(30), again.process.wait(30)) == (2, 2)
+        assert "nodes 0 and 1 differ in engine.seed" in leader.log
+
+
+def test_a_follower_stopped_under_load_cuts_no_stream_and_costs_no_drafter():
+    with group(max_restarts=0) as (leader, follower, flags):
+        with in_flight(leader, stream=True, max_tokens=30, delay=0.1) as (stream,):
+            follower.process.terminate()
+            wait_for(lambda: leader.http.get("/ready").status_code == 503)
+            with in_flight(leader) as (held,):
+                assert len(events(stream.result())) == 31
+                assert follower.process.wait(30) == 0
+                with node(flags, 1, max_restarts=0) as again:
+                    assert held.result().status_code == 200
+                    assert "engine crash" not in leader.log
+                    again.process.kill()
+                    said(leader, "node 1 is gone")
+        with node(flags, 1, max_restarts=0):
+            assert wait_state(leader, "ready")["drafter"] == "first"
 
 
 def test_the_fallback_to_no_drafter_reaches_the_followers():

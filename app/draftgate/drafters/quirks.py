@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from draftgate.config.facts import judge_for, release
 from draftgate.drafters.checkpoint import Settings
+from draftgate.drafters.devices import option_count
 from draftgate.drafters.findings import Report
 from draftgate.drafters.resolve import Resolution
 
@@ -26,6 +27,13 @@ def check_settings(resolved: Resolution, target: str, report: Report) -> None:
     if shortest and longest and shortest > longest:
         report.error(
             f"prompt_lookup_min is {shortest}, above prompt_lookup_max, {longest}. Lower it."
+        )
+    stages = option_count(resolved.engine, "pipeline_parallel_size", 1)
+    if stages > 1 and vllm_version(resolved.env) == (0, 32):
+        report.warning(
+            "with pipeline parallelism, vLLM 0.32 cannot start a drafter under Model Runner V1, "
+            "which it uses on a CPU and wherever its log says so. Use tensor parallelism alone, "
+            "or vLLM 0.35."
         )
     if resolved.method in ("mtp", "gemma4_mtp", "draft_model"):
         _check_path(resolved, keys.word("model") or target, report)

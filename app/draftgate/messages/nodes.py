@@ -31,14 +31,16 @@ class Presence(Message):
     """From a follower."""
 
     rank: int
-    selected: Terms
-    offers: tuple[Terms, ...]
+    selected: Terms | None = None
+    offers: tuple[Terms, ...] = ()
     """All that it could start."""
     run: str | None = None
     """The last that it joined."""
     has_engine: bool = False
     failure: NodeFailure | None = None
-    """Of that run."""
+    """Of that run. With nothing selected, why the node cannot start at all."""
+    leaving: bool = False
+    """It was told to stop, and waits for the run to end."""
 
 
 class GroupRun(Message):

@@ -64,6 +64,8 @@ class Fleet:
                 for task in self._tasks.values():
                     if task.done():
                         task.result()
+                if leader := self._starter.leader:
+                    self._heed(leader)
                 if not self._is_reloading:
                     self._report_failures()
                 for reporter in self.reporters.values():
@@ -75,6 +77,12 @@ class Fleet:
             for task in self._tasks.values():
                 task.cancel()
             await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    def _heed(self, leader: Leader) -> None:
+        leader.require_group()
+        (only,) = self.models.values()
+        if leader.is_being_left and only.restart_gently():
+            log.info("%s: a node is stopping, so requests are held until it is back", only.name)
 
     def index_names(self) -> None:
         self.by_served_name = {

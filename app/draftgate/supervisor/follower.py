@@ -1,6 +1,7 @@
 """The side of every node but 0: runs its share of the workers whenever the leader runs its own."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import time
@@ -36,6 +37,7 @@ class Follower:
         self._run: str | None = None
         self._engine: EngineProcess | None = None
         self._failure: NodeFailure | None = None
+        self._leaving = False
 
     @property
     def is_serving(self) -> bool:
@@ -43,8 +45,12 @@ class Follower:
 
     async def run(self) -> None:
         """Until cancelled. Raises when the check fails, or the leader refuses or stays away."""
-        require_devices()
-        await self.adopt(self.config)
+        try:
+            require_devices()
+            await self.adopt(self.config)
+        except DraftgateError as error:
+            await self._excuse(error)
+            raise
         tasks = [asyncio.create_task(self._stay_in_touch()), asyncio.create_task(self._obey())]
         try:
             await asyncio.gather(*tasks)
@@ -67,9 +73,11 @@ class Follower:
                 self._selected = terms
 
     async def drain(self) -> None:
-        """Until the leader's requests are done, since they need the workers here."""
+        """Until the leader has ended the run, since its requests need the workers here."""
+        self._leaving = True
         await asyncio.sleep(2 * BEAT_SECONDS)  # For word that is newer than the signal.
-        while self._summons.busy and self._engine:
+        is_needed = self._summons.serving or self._summons.busy
+        while is_needed and self._summons.run and self._engine:
             await asyncio.sleep(_TICK)
 
     async def stop(self) -> None:
@@ -77,6 +85,15 @@ class Follower:
 
     def kill(self) -> None:
         self._starter.kill_all()
+
+    async def _excuse(self, error: DraftgateError) -> None:
+        """If the leader is there, it need not wait for this node."""
+        nodes, failure = self.nodes, NodeFailure(cause=str(error))
+        with contextlib.suppress(LinkLost):
+            link = await Link.connect(nodes.master_addr, nodes.meeting_port, 4 * BEAT_SECONDS)
+            with contextlib.closing(link):
+                await link.send(Presence(rank=nodes.node_rank, failure=failure))
+                await link.receive(Summons)
 
     async def _stay_in_touch(self) -> None:
         address, port = self.nodes.master_addr, self.nodes.meeting_port
@@ -107,7 +124,6 @@ class Follower:
             await asyncio.sleep(BEAT_SECONDS)
 
     async def _beat(self, link: Link) -> None:
-        assert self._selected
         presence = Presence(
             rank=self.nodes.node_rank,
             selected=self._selected,
@@ -115,6 +131,7 @@ class Follower:
             run=self._run,
             has_engine=self._engine is not None,
             failure=self._failure,
+            leaving=self._leaving,
         )
         await link.send(presence)
         self._summons = await link.receive(Summons)

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from draftgate.config.nodes import Nodes
-from draftgate.errors import DraftgateError
+from draftgate.errors import ConfigError, DraftgateError
 from draftgate.messages.nodes import GroupRun, NodeFailure, Presence, Summons, Terms
 from draftgate.speculation.setting import Length
 from draftgate.supervisor.gate import Gate
@@ -29,6 +29,7 @@ class _Member:
     rank: int
     presence: Presence
     since: float = field(default_factory=time.monotonic)
+    reported_run: str | None = None
 
 
 class Leader:
@@ -39,7 +40,8 @@ class Leader:
         self._wanted: Terms | None = None
         self._run: GroupRun | None = None
         self._engine: EngineProcess | None = None
-        self._has_run = False
+        self._last_run: str | None = None
+        self._has_failed = False
         self._dismissal: NodeFailure | None = None
 
     @contextlib.asynccontextmanager
@@ -76,10 +78,12 @@ class Leader:
         self._wanted, began = terms, time.monotonic()
 
         def settled() -> bool:
-            return bool(self._dismissal or not self._missing())
+            return not (self._dismissal or self._missing())
 
         await _until(settled, min(timeout, 2 * BEAT_SECONDS))
         while not settled():
+            if self._dismissal:
+                await asyncio.Event().wait()  # The server is about to end.
             missing = self._missing()
             whom = f"node{'s' * (len(missing) > 1)} {', '.join(map(str, missing))}"
             where = f"{self._nodes.master_addr}, port {self._nodes.meeting_port}"
@@ -91,16 +95,26 @@ class Leader:
                 return Fault("stall", cause, by_host=True)
             log.info("%s: waiting for %s to join at %s", self._name, whom, where)
             await _until(settled, min(left, REMINDER_SECONDS))
-        return Fault("crash", self._dismissal.cause, bad_config=True) if self._dismissal else None
+        return None
+
+    def require_group(self) -> None:
+        """Raises if a node that is needed cannot take part."""
+        if failure := self._dismissal:
+            raise (ConfigError if failure.bad_config else DraftgateError)(failure.cause)
+
+    @property
+    def is_being_left(self) -> bool:
+        return any(member.presence.leaving for member in self._members.values())
 
     def begin(self, engine: EngineProcess, length: Length | None) -> None:
         """The followers start their engines, and a fault of theirs is one of `engine`."""
         assert self._wanted
         self._run = GroupRun(id=uuid.uuid4().hex, terms=self._wanted, length=length)
-        self._engine, self._has_run = engine, True
+        self._engine, self._last_run = engine, self._run.id
 
     def end(self, engine: EngineProcess) -> None:
         if engine is self._engine:
+            self._has_failed = engine.fault.done()
             self._run = self._engine = None
 
     def objection(self, terms: Terms) -> str | None:
@@ -114,13 +128,16 @@ class Leader:
         return None
 
     def _missing(self) -> list[int]:
-        ready = (m for m in self._members.values() if not m.presence.has_engine)
+        ready = (
+            m for m in self._members.values() if not (m.presence.has_engine or m.presence.leaving)
+        )
         present = {member.rank for member in ready if not self._differs(member)}
         return [rank for rank in range(1, self._nodes.nnodes) if rank not in present]
 
     def _differs(self, member: _Member) -> str | None:
         # At the first start, a drafter that is only declared is most likely a mistake.
-        offers = member.presence.offers if self._has_run else [member.presence.selected]
+        presence = member.presence
+        offers = presence.offers if self._last_run else filter(None, [presence.selected])
         return disagreement(member.rank, self._wanted, offers) if self._wanted else None
 
     async def _talk(self, link: Link, gate: Gate) -> None:
@@ -145,8 +162,11 @@ class Leader:
     def _answer(self, member: _Member, gate: Gate) -> Summons:
         if self._dismissal:
             return Summons(dismissal=self._dismissal)
+        failure = member.presence.failure
+        if failure and not member.presence.selected:
+            return self._turn_away(member, f"on node {member.rank}: {failure.cause}", usage=False)
         if differs := self._differs(member):
-            return self._turn_away(f"{differs}. {_SAME_LINE}")
+            return self._turn_away(member, f"{differs}. {_SAME_LINE}")
         if member.rank not in self._members:
             self._members[member.rank] = member
             log.info("%s: node %d has joined", self._name, member.rank)
@@ -154,25 +174,31 @@ class Leader:
             # It may be the same node, back before its silence was noticed.
             if time.monotonic() - member.since < 2 * self._silence:
                 return Summons()
-            return self._turn_away(f"two nodes have --node-rank {member.rank}. Give each its own")
-        failure = member.presence.failure
-        if failure and self._run and member.presence.run == self._run.id:
-            cause = f"on node {member.rank}: {failure.cause}"
-            self._fail(Fault("crash", cause, failure.bad_config, failure.by_host))
+            return self._turn_away(
+                member, f"two nodes have --node-rank {member.rank}. Give each its own"
+            )
+        if failure and member.reported_run != member.presence.run == self._last_run:
+            member.reported_run, cause = self._last_run, f"on node {member.rank}: {failure.cause}"
+            if self._engine and not self._engine.fault.done():
+                self._fail(Fault("crash", cause, failure.bad_config, failure.by_host))
+            elif self._engine or self._has_failed:  # The engine here failed first, perhaps only as an echo of it.
+                log.error("%s: also %s", self._name, cause)
         return Summons(run=self._run, serving=gate.is_open, busy=gate.in_use())
 
-    def _turn_away(self, cause: str) -> Summons:
-        dismissal = NodeFailure(cause=cause, bad_config=True)
-        if self._has_run:
-            log.error("%s: a node was turned away: %s", self._name, cause)
-        else:
+    def _turn_away(self, member: _Member, cause: str, *, usage: bool = True) -> Summons:
+        dismissal = NodeFailure(cause=cause, bad_config=usage)
+        is_needed = member.rank < self._nodes.nnodes and member.rank not in self._members
+        # It would come back the same. Once all have restarted, all have read their configs anew.
+        if is_needed or not self._last_run:
             self._dismissal = dismissal
+        else:
+            log.error("%s: a node was turned away: %s", self._name, cause)
         return Summons(dismissal=dismissal)
 
     def _fail(self, fault: Fault) -> None:
         if engine := self._engine:
-            self.end(engine)
             engine.fail(fault)
+            self.end(engine)
 
 
 async def _until(condition: Callable[[], bool], seconds: float) -> None:

@@ -38,6 +38,8 @@ class Swap:
     resolved: ResolvedModel | None = None
     """The model's new settings, where a reload brings some."""
     devices: tuple[int, ...] | None = None
+    selects: bool = True
+    """False for a mere restart, which does not accept a fallback."""
 
     def finish(self, error: str | None) -> None:
         if not self.done.is_set():
@@ -148,6 +150,13 @@ class Supervisor:
         self.last_swap = Swap(self.choice.drafter, choice, resolved=resolved, devices=devices)
         self._swap_asked.set()
         return self.last_swap
+
+    def restart_gently(self) -> bool:
+        """Once its requests are done. False if it is not serving undisturbed now."""
+        if not (self.choice and self.gate.is_open) or self._swap_asked.is_set():
+            return False
+        self.request_swap(self.choice).selects = False
+        return True
 
     def remember_length(self, length: Length) -> None:
         """So that a restart keeps a length that was set live."""
@@ -262,7 +271,7 @@ class Supervisor:
         before, self._series = self._series, self.gate.failure_series()
         if before == self._series and self._excused_series in (None, self._series):
             self._excused_series = self._series
-        else:
+        elif not engine.fault.result().by_host:
             self._failures += 1
         await self._stop(engine)
         await self._bring_back(engine.fault.result().reason)
@@ -322,7 +331,8 @@ class Supervisor:
         self.restarts[crashed or "swap"] += 1
         devices = self._starter.assign(self.name, swap.devices) if swap.resolved else None
         if not (error := await self._start(swap.choice, swap.resolved)):
-            self.selected, self._failures = swap.choice.drafter, 0
+            if swap.selects:
+                self.selected, self._failures = swap.choice.drafter, 0
             return swap.finish(None)
         if swap.resolved:
             self._starter.assign(self.name, devices)

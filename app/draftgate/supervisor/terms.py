@@ -1,5 +1,6 @@
 """What the nodes of a model must agree on."""
 
+import contextlib
 import hashlib
 import json
 from collections.abc import Iterable
@@ -28,7 +29,7 @@ def terms_of(model: Model, drafter: str, plan: Plan) -> Terms:
         parts["the lengths"] = [lengths, speculation.default_length]
     # With the model's own value, so that nodes which agree on a drafter also agree on `none`.
     for key in sorted((model.engine | plan.engine).keys() - {*_PER_NODE}):
-        parts[f"engine.{key}"] = [model.engine.get(key), plan.engine.get(key)]
+        parts[f"engine.{key}"] = [_plain(model.engine.get(key)), _plain(plan.engine.get(key))]
     return Terms(drafter=drafter, parts={name: _digest(part) for name, part in parts.items()})
 
 
@@ -41,10 +42,16 @@ def disagreement(rank: int, wanted: Terms, offers: Iterable[Terms]) -> str | Non
     if not namesakes and len(offers) != 1:
         return f"node {rank} does not declare the drafter {wanted.drafter!r}"
     theirs = (namesakes or offers)[-1]
-    return (
-        f"node 0, with the drafter {wanted.drafter!r}, and node {rank}, with {theirs.drafter!r}, "
-        f"differ in {', '.join(wanted.differences(theirs))}"
-    )
+    who = f"node 0, with the drafter {wanted.drafter!r}, and node {rank}, with {theirs.drafter!r},"
+    who = f"nodes 0 and {rank}" if namesakes else who
+    return f"{who} differ in {', '.join(wanted.differences(theirs))}"
+
+
+def _plain(value: Any) -> Any:
+    """A flag's 0.90 is a file's 0.9."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
 
 
 def _digest(value: Any) -> str:

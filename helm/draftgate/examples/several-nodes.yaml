@@ -9,13 +9,12 @@ models:
 cache: {hostPath: /var/cache/draftgate}
 networkPolicy: {enabled: true}      # vLLM's ports between the nodes have no authentication
 
-# For RDMA. The names are those that your device plugin and Multus were set up with.
+# For RDMA. The names are those that your device plugin and Multus were set up with, and the
+# nodes' container runtime must not limit locked memory.
 resources:
   limits: {rdma/hca_shared_devices_a: 1}
 podAnnotations:
   k8s.v1.cni.cncf.io/networks: rdma-net
-securityContext:
-  capabilities: {drop: [ALL], add: [IPC_LOCK]}
 env:
   - {name: GLOO_SOCKET_IFNAME, value: eth0}
   - {name: NCCL_SOCKET_IFNAME, value: eth0}

@@ -13,7 +13,9 @@
 {{- if not .models }}
 {{- fail "models is empty. Name one, as in --set models.qwen.model=Qwen/Qwen3-8B" }}
 {{- end }}
-{{- $judge := dict "facts" ($.Files.Get "files/options.json" | fromJson) "version" (.vllmVersion | default "") }}
+{{- $judge := dict "facts" ($.Files.Get "files/options.json" | fromJson) "version" (.vllmVersion | default "" | toString) }}
+{{- $gpu := include "draftgate.gpuResource" $ }}
+{{- $_ := and $gpu (eq (toString .gpus) "auto") (not (contains $gpu (toJson .resources))) | set $judge "countsGpus" }}
 {{- range $name, $written := .models }}
 {{- $model := include "draftgate.snakeKeys" $written | fromJson }}
 {{- include "draftgate.checkDrafter" (list $name $model) }}
@@ -49,6 +51,9 @@
 {{- with .data }}
 {{- if and .persistent .existingClaim }}
 {{- fail "set only one of data.persistent and data.existingClaim" }}
+{{- end }}
+{{- if and (include "draftgate.dataClaim" $) (contains `"mountPath":"/data"` (toJson $.Values.volumeMounts)) }}
+{{- fail "the data volume and one of volumeMounts are both at /data. Move or remove that one" }}
 {{- end }}
 {{- $pods = add $pods (empty (include "draftgate.hasJob" $) | ternary 0 1) }}
 {{- if and .persistent (gt $pods 1) (ne .accessMode "ReadWriteMany") }}

@@ -69,7 +69,8 @@ spec:
     {{- include "draftgate.volumes" (list . (eq .Values.cache.accessMode "ReadWriteMany")) | nindent 4 }}
 {{- end }}
 
-{{/* A Job's pod cannot be changed, so each gets a Job of its own. */}}
+{{/* A Job's pod cannot be changed, so each gets a Job of its own, as do the model's settings. */}}
 {{- define "draftgate.jobName" -}}
-{{ include "draftgate.fullname" . | trunc 48 | trimSuffix "-" }}-{{ .Values.job.command }}-{{ include "draftgate.jobPod" . | sha256sum | trunc 8 }}
+{{- $model := get .Values.models (include "draftgate.jobSubject" . | fromJson).model -}}
+{{ include "draftgate.fullname" . | trunc 48 | trimSuffix "-" }}-{{ .Values.job.command }}-{{ print (include "draftgate.jobPod" .) (toJson $model) | sha256sum | trunc 8 }}
 {{- end }}

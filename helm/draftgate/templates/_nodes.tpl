@@ -44,15 +44,21 @@ matchExpressions:
 {{- $place := printf "models.%s" (index . 1) }}
 {{- $model := last . }}
 {{- $own := include "draftgate.snakeKeys" $model.engine | fromJson }}
-{{- $count := max 1 (int $own.nnodes) }}
+{{- $count := kindIs "invalid" $own.nnodes | ternary 1 (int $own.nnodes) }}
+{{- if lt $count 1 }}{{ fail (printf "%s.engine.nnodes must be 1 or more" $place) }}{{ end }}
+{{- $port := $own.master_port | default 29501 | int }}
+{{- $api := int (include "draftgate.server" $root | fromJson).port }}
+{{- if and (gt $count 1) (or (lt $port 1024) (gt $port 65534) (eq $api $port) (eq $api (add1 $port))) }}
+{{- fail (printf "%s.engine.master_port and the port after it must be free. Give 1024 to 65534, apart from the server's %d" $place $api) }}
+{{- end }}
 {{- if and (gt $count 1) (gt (len $root.Values.models) 1) }}
 {{- fail (printf "%s spans nodes, so it must be alone in its release. Install the other models as another" $place) }}
 {{- end }}
 {{- range concat (list dict $model.drafter) (values ($model.drafters | default dict)) }}
 {{- $drafter := include "draftgate.snakeKeys" . | fromJson }}
 {{- $options := mergeOverwrite (deepCopy $own) (include "draftgate.snakeKeys" $drafter.engine | fromJson) }}
-{{- if ne (max 1 (int $options.nnodes)) $count }}
-{{- fail (printf "%s has a drafter that sets nnodes. Set it in the model's own `engine`" $place) }}
+{{- if or (ne (max 1 (int $options.nnodes)) $count) (and (gt $count 1) (ne (int ($options.master_port | default $port)) $port)) }}
+{{- fail (printf "%s has a drafter that sets nnodes or master_port. Set it in the model's own `engine`" $place) }}
 {{- end }}
 {{- if or (int $options.node_rank) (eq (toString $options.headless | lower) "true") (and (gt $count 1) $options.master_addr) }}
 {{- fail (printf "%s: the chart gives each pod its node_rank, headless and master_addr. Remove them" $place) }}

@@ -1,6 +1,6 @@
 {{/* Options under `engine`, judged by files/options.json, which `make facts` generates. */}}
 
-{{/* Takes `facts`, `version`, `place` and `engine`. */}}
+{{/* Takes `facts`, `version`, `countsGpus`, `place` and `engine`. */}}
 {{- define "draftgate.checkOptions" -}}
 {{- $versions := keys .facts.versions | sortAlpha }}
 {{- $named := regexFind "[0-9]+\\.[0-9]+" .version }}
@@ -17,8 +17,9 @@
 {{- if and (hasKey $.facts.refused $name) (not (has (toString $value) (list "false" (toString (get $.facts.harmless $name))))) }}
 {{- fail (printf "%s.%s is not an engine's to set: %s" $.place $written (eq $name "api_key" | ternary "name a Secret in secrets.apiKey" (get $.facts.refused $name))) }}
 {{- end }}
-{{- if and (eq $name "nnodes") (ne $key $name) }}
-{{- fail (printf "%s.%s: write it out as nnodes" $.place $key) }}
+{{- $sizesPod := or (eq $name "nnodes") (and $.countsGpus (regexMatch "^(tensor|pipeline|prefill_context|data)_parallel_size$" $name)) }}
+{{- if and $sizesPod (ne $key $name) (gt (int $value) 1) }}
+{{- fail (printf "%s.%s: the pods are sized by it, so write it out as %s" $.place $key $name) }}
 {{- end }}
 {{- if gt (len $names) 1 }}
 {{- $faults = append $faults (printf "it could be %s. Write it out" (join ", " $names)) }}
