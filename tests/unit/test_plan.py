@@ -191,8 +191,7 @@ def test_a_drafter_in_place_is_named_after_its_checkpoints_method(folder, target
     }
 
 
-def test_a_drafter_in_a_pipeline_gets_a_warning_on_vllm_0_32(tmp_path):
-    target = write(tmp_path / "target", TARGET)
-    for stages in (1, 2):
-        result = plan(target, {"method": "ngram"}, engine={"pipeline_parallel_size": stages})
-        assert sum("Model Runner V1" in each for each in said(result, "warning")) == stages - 1
+def test_a_drafter_in_a_pipeline_gets_a_warning_on_vllm_0_32(target):
+    assert not plan(target, {"method": "ngram"}, engine={"pipeline_parallel_size": 1}).findings
+    staged = plan(target, {"method": "ngram"}, engine={"pipeline_parallel_size": 2})
+    assert "Model Runner V1" in only(staged, "warning")

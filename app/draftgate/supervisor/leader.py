@@ -181,7 +181,8 @@ class Leader:
             member.reported_run, cause = self._last_run, f"on node {member.rank}: {failure.cause}"
             if self._engine and not self._engine.fault.done():
                 self._fail(Fault("crash", cause, failure.bad_config, failure.by_host))
-            elif self._engine or self._has_failed:  # The engine here failed first, perhaps only as an echo of it.
+            elif self._engine or self._has_failed:
+                # The engine here failed first, perhaps only as an echo of it.
                 log.error("%s: also %s", self._name, cause)
         return Summons(run=self._run, serving=gate.is_open, busy=gate.in_use())
 
