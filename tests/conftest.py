@@ -1,5 +1,7 @@
 import signal
 
+# It reads the environment once, on import. That must not be while a test has changed it.
+import huggingface_hub.constants  # noqa: F401
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(

@@ -71,7 +71,7 @@ def test_a_vllm_serve_line_keeps_its_meaning_and_nothing_survives_sigkill(tmp_pa
 @pytest.mark.parametrize(
     ("flags", "status", "cause"),
     [
-        (("--max-modle-len", 9), 2, "no option 'max_modle_len'. Did you mean 'max_model_len'?"),
+        (("--max-model-len", "long"), 2, "argument --max-model-len: invalid"),
         (("--kv-cache-memory-bytes", 2**50), 1, "ValueError: Available memory"),
     ],
 )
@@ -81,6 +81,13 @@ def test_a_failed_start_ends_with_its_cause_and_the_log(flags, status, cause):
         said, where = gateway.log.splitlines()[-2:]
         assert cause in said
         assert "Traceback" in Path(where.removeprefix("  Engine log: ")).read_text()
+
+
+def test_a_mistyped_option_ends_it_before_any_engine_starts():
+    with serve(None, checkpoint("target"), "--max-modle-len", 9, wait=None) as gateway:
+        assert gateway.process.wait(60) == 2
+        [said] = gateway.log.splitlines()
+        assert "no option --max-modle-len. Did you mean --max-model-len?" in said
 
 
 def test_a_mistyped_model_is_named_at_once_and_again_as_the_likely_cause(monkeypatch, tmp_path):
