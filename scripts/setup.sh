@@ -25,4 +25,4 @@ install --no-deps --requirement requirements.lock
 install --no-deps --no-build-isolation --editable .
 # All of it, or every engine start would compile it again where bytecode is not written.
 # A few files are templates that do not compile.
-.venv/bin/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true
+.venv/bin/python -m compileall -qq -j 0 .venv/lib app >/dev/null 2>&1 || true

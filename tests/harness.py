@@ -61,6 +61,12 @@ def is_alive(process):
     return False
 
 
+def _is_engine(child):
+    with contextlib.suppress(psutil.NoSuchProcess):  # It may end between the two looks.
+        return is_alive(child) and "draftgate-keeper" not in child.cmdline()
+    return False
+
+
 def torch_address(process):
     """Where it has loaded torch. A fork keeps the place, and a new interpreter draws its own."""
     return next(m.addr for m in process.memory_maps(grouped=False) if "libtorch_cpu" in m.path)
@@ -152,7 +158,7 @@ class Gateway:
 
     def engines(self):
         children = psutil.Process(self.process.pid).children()
-        return [c for c in children if is_alive(c) and "draftgate-keeper" not in c.cmdline()]
+        return list(filter(_is_engine, children))
 
     def ask_engine(self, engine, route):
         path = Path(engine.cmdline()[-1]).with_name("engine.sock")

@@ -4,8 +4,6 @@ import json
 import shlex
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from draftgate.cli import arguments
 from draftgate.cli.main import main
@@ -66,9 +64,10 @@ def test_the_check_says_which_vllm_it_judged_by(install, check, version, words):
     assert f"Judged by {words}." in check("target")[1]
 
 
-@given(st.sampled_from(SWITCHES))
-def test_any_switch_may_stand_before_the_model(switch):
-    assert list(load([f"--{switch}", "org/m", "--seed", "1"], {}).config.models) == ["org/m"]
+def test_any_switch_may_stand_before_the_model():
+    for switch in SWITCHES:
+        rest = ["--nnodes", "2", "--node-rank", "1"] if switch == "headless" else ["--seed", "1"]
+        assert list(load([f"--{switch}", "org/m", *rest], {}).config.models) == ["org/m"], switch
 
 
 @pytest.mark.parametrize(
