@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from draftgate.config.facts import Facts, Value, known
+from draftgate.config.nodes import BACKENDS, OTHER_FRONTS
 from draftgate.config.schema import Drafter, Model, Server
 from draftgate.config.vllm_options import HARMLESS, REFUSED
 
@@ -15,7 +16,8 @@ OPTIONS, SCHEMA = CHART / "files" / "options.json", CHART / "values.schema.json"
 
 def options() -> dict[str, Any]:
     versions = {facts.version.rpartition(".")[0]: _spellings(facts) for facts in known()}
-    return {"refused": REFUSED, "harmless": HARMLESS, "versions": versions}
+    nodes = {"backends": list(BACKENDS), "otherFronts": list(OTHER_FRONTS)}
+    return {"refused": REFUSED, "harmless": HARMLESS, "nodes": nodes, "versions": versions}
 
 
 def schema() -> dict[str, Any]:

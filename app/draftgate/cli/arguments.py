@@ -9,7 +9,7 @@ from draftgate.config.fields import snake
 from draftgate.config.flags import OWN_OPTIONS
 from draftgate.config.load import Loaded, load
 from draftgate.config.misspellings import refuse_misspellings
-from draftgate.config.option_names import meaning, meanings
+from draftgate.config.option_names import as_flag, meaning, meanings
 from draftgate.config.schema import MODEL_FLAGS, CaptureSettings, Model, Server
 from draftgate.errors import ConfigError, nearest
 
@@ -27,7 +27,7 @@ model and drafter:
 def parser(command: str, description: str) -> argparse.ArgumentParser:
     capture = {f"capture_{name}": field for name, field in CaptureSettings.model_fields.items()}
     server_help = "".join(
-        f"  {'--' + name.replace('_', '-'):26} {field.description}\n"
+        f"  {as_flag(name):26} {field.description}\n"
         for name, field in (Model.model_fields | capture | Server.model_fields).items()
         if name in (*MODEL_FLAGS, *capture, *Server.model_fields)
     )
@@ -69,4 +69,4 @@ def _spelled_out(word: str, flags: list[str]) -> str:
     """For the command's own flags. argparse would not weigh an abbreviation against vLLM's."""
     flag, equals, value = word.partition("=")
     name, negated = meaning(snake(flag), (*flags, *OWN_OPTIONS)) if word[:2] == "--" else ("", True)
-    return f"--{name.replace('_', '-')}{equals}{value}" if name in flags and not negated else word
+    return f"{as_flag(name)}{equals}{value}" if name in flags and not negated else word

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from draftgate.config import fields
+from draftgate.config.option_names import as_flag
 from draftgate.config.schema import NONE, UNKNOWN, UNNAMED, select_drafter
 from draftgate.errors import ConfigError
 
@@ -18,7 +19,7 @@ DRAFTER_OPTIONS = ("drafter", "speculative_config", *_KEY_OF_FLAG)
 def apply_drafter_flags(model: dict[str, Any], flags: dict[str, Any]) -> None:
     for flag, value in flags.items():
         if value is True:
-            raise ConfigError(f"--{flag.replace('_', '-')} needs a value")
+            raise ConfigError(f"{as_flag(flag)} needs a value")
     keys = _speculative_config(flags.get("speculative_config", {}))
     keys |= {key: flags[flag] for flag, key in _KEY_OF_FLAG.items() if flag in flags}
     drafters = model.setdefault("drafters", {})

@@ -11,6 +11,7 @@ from draftgate.config.dump import to_data
 from draftgate.config.files import Document, read_yaml
 from draftgate.config.flags import OWN_OPTIONS, parse_flags
 from draftgate.config.nodes import check_nodes
+from draftgate.config.option_names import as_flag
 from draftgate.config.schema import MODEL_FLAGS, NONE, CaptureSettings, Config, Server
 from draftgate.config.typed_text import is_text
 from draftgate.config.validate import validate
@@ -102,7 +103,7 @@ def _server_from(environ: Mapping[str, str]) -> dict[str, str]:
 
 def _as_texts(option: str, value: Any) -> tuple[str, ...]:
     if isinstance(value, bool):
-        raise ConfigError(f"--{option.replace('_', '-')} needs a value")
+        raise ConfigError(f"{as_flag(option)} needs a value")
     return tuple(str(item) for item in (value if isinstance(value, list) else [value]))
 
 
@@ -122,7 +123,7 @@ def _apply_options(models: dict[str, Any], options: dict[str, Any]) -> dict[str,
     for option in ("served_model_name", "spec_model", "spec_method", "speculative_config"):
         if option in options and len(models) > 1:
             raise ConfigError(
-                f"--{option.replace('_', '-')} is for one model, and the config has "
+                f"{as_flag(option)} is for one model, and the config has "
                 f"{len(models)}. Pick one with --only, or set it in the file"
             )
     names = _as_texts("served_model_name", options.pop("served_model_name", []))

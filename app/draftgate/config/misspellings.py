@@ -6,7 +6,7 @@ from typing import Any
 from draftgate.config.facts import Judge, Value, judge_for, known
 from draftgate.config.files import Document, Place
 from draftgate.config.flags import OWN_OPTIONS
-from draftgate.config.option_names import all_options, meanings
+from draftgate.config.option_names import all_options, as_flag, meanings
 from draftgate.config.schema import Config, Drafter, Model
 from draftgate.config.vllm_options import REFUSED
 from draftgate.errors import ConfigError, nearest
@@ -63,7 +63,7 @@ def option_fault(
     """With `own`, our flags, it is spoken of as a flag. Its value may be secret."""
 
     def shown(name: str) -> str:
-        return f"'{name}'" if own is None else f"--{name.replace('_', '-')}"
+        return f"'{name}'" if own is None else as_flag(name)
 
     if name in REFUSED:
         return None

@@ -5,13 +5,14 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from draftgate.config.option_names import as_flag
 from draftgate.config.schema import Config, Model
 
-_OTHER_FRONTS = (
+OTHER_FRONTS = (
     *("data_parallel_rank", "data_parallel_start_rank"),
     *("data_parallel_external_lb", "data_parallel_hybrid_lb"),
 )
-_BACKENDS = ("distributed_executor_backend", "data_parallel_backend")
+BACKENDS = ("distributed_executor_backend", "data_parallel_backend")
 
 
 class Nodes(BaseModel):
@@ -40,7 +41,7 @@ class Nodes(BaseModel):
 
 def nodes_in(options: Mapping[str, Any]) -> Nodes | None:
     """None on a single node."""
-    return Nodes.model_validate(options) if str(options.get("nnodes", 1)) != "1" else None
+    return Nodes.model_validate(options) if _spans(options) else None
 
 
 def nodes_of(config: Config) -> Nodes | None:
@@ -55,13 +56,13 @@ def check_nodes(config: Config) -> None:
 
 
 def _problem(model: Model, *, alone: bool) -> str | None:
-    several = str(model.engine.get("nnodes", 1)) != "1"
+    several = _spans(model.engine)
     read = list(Nodes.model_fields) if several else ["nnodes", "node_rank", "headless"]
     try:
         nodes = Nodes.model_validate({k: model.engine[k] for k in read if k in model.engine})
     except ValidationError as error:
         first = error.errors()[0]
-        return f"{_flag(str(first['loc'][0]))}: {first['msg']}"
+        return f"{as_flag(str(first['loc'][0]))}: {first['msg']}"
     for name, drafter in model.drafters.items():
         for key in drafter.engine.keys() & read:
             if str(drafter.engine[key]) != str(getattr(nodes, key)):
@@ -85,14 +86,14 @@ def _problem(model: Model, *, alone: bool) -> str | None:
 
 
 def _conflict(options: Mapping[str, Any]) -> str | None:
-    for key in _BACKENDS:
+    for key in BACKENDS:
         if options.get(key, "mp") != "mp":
-            return f"--nnodes runs on vLLM's own executor. Remove {_flag(key)}"
-    for key in _OTHER_FRONTS:
+            return f"--nnodes runs on vLLM's own executor. Remove {as_flag(key)}"
+    for key in OTHER_FRONTS:
         if str(options.get(key, False)).lower() != "false":
-            return f"with --nnodes, node 0 takes every request. Remove {_flag(key)}"
+            return f"with --nnodes, node 0 takes every request. Remove {as_flag(key)}"
     return None
 
 
-def _flag(option: str) -> str:
-    return f"--{option.replace('_', '-')}"
+def _spans(options: Mapping[str, Any]) -> bool:
+    return str(options.get("nnodes", 1)) != "1"

@@ -60,3 +60,7 @@ def _spellings(versions: Iterable[Facts]) -> dict[str, Meaning]:
 
 def _starting(written: str, spellings: dict[str, Meaning]) -> list[Meaning]:
     return sorted({each for name, each in spellings.items() if name.startswith(written or " ")})
+
+
+def as_flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

@@ -5,6 +5,8 @@ import math
 import re
 from typing import Any
 
+from draftgate.config.option_names import as_flag
+
 # Far above any real option, and below what pydantic and PyYAML can write.
 MAX_DEPTH = 64
 
@@ -35,7 +37,7 @@ def refusal(option: str, value: Any) -> str | None:
     """Why an engine cannot take this option, if it cannot."""
     if option not in REFUSED or value is False or str(HARMLESS.get(option)) == str(value):
         return None
-    return f"--{option.replace('_', '-')} cannot be honoured here: {REFUSED[option]}"
+    return f"{as_flag(option)} cannot be honoured here: {REFUSED[option]}"
 
 
 def check_engine_options(options: dict[str, Any]) -> None:
@@ -47,7 +49,7 @@ def check_engine_options(options: dict[str, Any]) -> None:
 def value_fault(option: str, value: Any) -> str | None:
     """Why a value would not reach the engine as written, if so. It may be secret: never quoted."""
     fault = _fault(option, 0) or _fault(value, 0)
-    return fault and f"--{option.replace('_', '-')} {fault}"
+    return fault and f"{as_flag(option)} {fault}"
 
 
 def _fault(value: Any, depth: int, in_text: bool = False) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from vllm.config import SpeculativeConfig
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+from draftgate.config.option_names import as_flag
 from draftgate.config.schema import MODEL_FLAGS, Drafter, Server
 from draftgate.config.vllm_options import REFUSED, refusal
 from draftgate.engine.compat import cli_args
@@ -92,7 +93,7 @@ def _words(parser: argparse.ArgumentParser, key: str, value: Any) -> list[str]:
 
 
 def _find_flag(key: str, flags: list[str]) -> str:
-    flag = f"--{key.replace('_', '-')}"
+    flag = as_flag(key)
     # argparse, and so `vllm serve`, takes any unique abbreviation.
     matches = [flag] if flag in flags else [known for known in flags if known.startswith(flag)]
     if len(matches) == 1:

@@ -4,6 +4,7 @@ A follower sends its whole state, and the leader answers with its own, so no mes
 earlier one. No setting travels: each node starts only what its own config declares.
 """
 
+from draftgate.errors import ConfigError, DraftgateError
 from draftgate.messages.launch import Message
 from draftgate.speculation.setting import Length
 
@@ -25,6 +26,9 @@ class NodeFailure(Message):
     cause: str
     bad_config: bool = False
     by_host: bool = False
+
+    def error(self) -> DraftgateError:
+        return (ConfigError if self.bad_config else DraftgateError)(self.cause)
 
 
 class Presence(Message):

@@ -10,8 +10,8 @@ from draftgate.errors import DraftgateError
 from draftgate.speculation.setting import Length as Length
 from draftgate.speculation.setting import offered
 from draftgate.supervisor.admission import can_run
-from draftgate.supervisor.model import Supervisor, Swap, with_length
-from draftgate.supervisor.starter import Choice
+from draftgate.supervisor.model import Supervisor, Swap
+from draftgate.supervisor.starter import Choice, with_length
 
 
 @dataclass

@@ -15,9 +15,8 @@ from draftgate.messages.nodes import GroupRun, NodeFailure, Presence, Summons, T
 from draftgate.supervisor.admission import admit, require_devices
 from draftgate.supervisor.leader import REMINDER_SECONDS
 from draftgate.supervisor.link import BEAT_SECONDS, Link, LinkLost
-from draftgate.supervisor.model import with_length
 from draftgate.supervisor.process import EngineProcess, Fault
-from draftgate.supervisor.starter import Choice, Policy, Starter, StartError
+from draftgate.supervisor.starter import Choice, Policy, Starter, StartError, with_length
 from draftgate.supervisor.terms import terms_of
 
 log = logging.getLogger(__name__)
@@ -136,7 +135,7 @@ class Follower:
         await link.send(presence)
         self._summons = await link.receive(Summons)
         if dismissal := self._summons.dismissal:
-            raise (ConfigError if dismissal.bad_config else DraftgateError)(dismissal.cause)
+            raise dismissal.error()
         await asyncio.sleep(BEAT_SECONDS)
 
     async def _obey(self) -> None:

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 from draftgate.config.nodes import Nodes
-from draftgate.errors import ConfigError, DraftgateError
+from draftgate.errors import DraftgateError
 from draftgate.messages.nodes import GroupRun, NodeFailure, Presence, Summons, Terms
 from draftgate.speculation.setting import Length
 from draftgate.supervisor.gate import Gate
@@ -99,8 +99,8 @@ class Leader:
 
     def require_group(self) -> None:
         """Raises if a node that is needed cannot take part."""
-        if failure := self._dismissal:
-            raise (ConfigError if failure.bad_config else DraftgateError)(failure.cause)
+        if self._dismissal:
+            raise self._dismissal.error()
 
     @property
     def is_being_left(self) -> bool:

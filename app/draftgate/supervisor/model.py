@@ -1,7 +1,6 @@
 """One model's life. Others read a supervisor and ask things of it, and it alone writes."""
 
 import asyncio
-import dataclasses
 import logging
 import time
 from dataclasses import dataclass, field
@@ -22,6 +21,7 @@ from draftgate.supervisor.lifecycle import check_change
 from draftgate.supervisor.process import EngineProcess
 from draftgate.supervisor.stamps import Stamp, stamp
 from draftgate.supervisor.starter import Choice, Started, Starter, StartError
+from draftgate.supervisor.starter import with_length as with_length
 from draftgate.supervisor.terms import terms_of
 
 log = logging.getLogger(__name__)
@@ -362,10 +362,3 @@ class Supervisor:
     def _fail_swap(self, swap: Swap, why: str) -> None:
         log.error("%s: swap to %s failed: %s", self.name, swap.choice.drafter, why)
         swap.finish(why)
-
-
-def with_length(choice: Choice, length: Length) -> Choice:
-    if not (speculation := choice.plan.speculation):
-        return choice
-    changed = speculation.model_copy(update={"length": length})
-    return Choice(choice.drafter, dataclasses.replace(choice.plan, speculation=changed))

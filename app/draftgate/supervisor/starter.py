@@ -7,7 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Coroutine
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from draftgate.config.schema import AUTO, Config, Model
 from draftgate.drafters.devices import assign_devices, occupied_gpus
 from draftgate.drafters.plan import Plan
 from draftgate.errors import DraftgateError
+from draftgate.speculation.setting import Length
 from draftgate.supervisor import blocks, canary, echo, logs
 from draftgate.supervisor.adapters import Adapters
 from draftgate.supervisor.echo import Echo
@@ -53,6 +54,13 @@ class Choice:
     @property
     def method(self) -> str:
         return self.plan.speculation.method if self.plan.speculation else "none"
+
+
+def with_length(choice: Choice, length: Length) -> Choice:
+    if not (speculation := choice.plan.speculation):
+        return choice
+    changed = speculation.model_copy(update={"length": length})
+    return Choice(choice.drafter, replace(choice.plan, speculation=changed))
 
 
 @dataclass(frozen=True)

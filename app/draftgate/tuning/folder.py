@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from draftgate.config.option_names import as_flag
 from draftgate.config.schema import NONE
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.tuning.results import Results, read_results
@@ -119,7 +120,7 @@ def _changes(kept: Results, planned: Results) -> list[str]:
         "the hardware": kept.hardware.gpus != planned.hardware.gpus
         or (kept.hardware.cpu, kept.hardware.cores)
         != (planned.hardware.cpu, planned.hardware.cores),
-        **{f"--{f.replace('_', '-')}": getattr(old, f) != getattr(new, f) for f in _FLAGS},
+        **{as_flag(f): getattr(old, f) != getattr(new, f) for f in _FLAGS},
     }
     failed = {arm.name for arm in (*kept.drafters, *kept.confirmations) if arm.error}
     for arm in kept.arms:

@@ -25,7 +25,7 @@
 {{- $engine := (include "draftgate.snakeKeys" $section | fromJson).engine }}
 {{- include "draftgate.checkOptions" (merge (dict "place" (printf "models.%s%s.engine" $name $place) "engine" $engine) $judge) }}
 {{- end }}
-{{- include "draftgate.checkNodes" (list $ $name $model) }}
+{{- include "draftgate.checkNodes" (list $ $name $judge.facts.nodes $model) }}
 {{- with include "draftgate.captureFolder" $model }}
 {{- include "draftgate.requireVolume" (list $ (printf "models.%s.capture" $name) .) }}
 {{- end }}

@@ -38,10 +38,11 @@ matchExpressions:
 {{- end }}
 {{- end }}
 
-{{/* Takes the root, a model's name and its settings. */}}
+{{/* Takes the root, a model's name, the generated facts on nodes, and the model's settings. */}}
 {{- define "draftgate.checkNodes" -}}
 {{- $root := first . }}
 {{- $place := printf "models.%s" (index . 1) }}
+{{- $facts := index . 2 }}
 {{- $model := last . }}
 {{- $own := include "draftgate.snakeKeys" $model.engine | fromJson }}
 {{- $count := kindIs "invalid" $own.nnodes | ternary 1 (int $own.nnodes) }}
@@ -64,12 +65,12 @@ matchExpressions:
 {{- fail (printf "%s: the chart gives each pod its node_rank, headless and master_addr. Remove them" $place) }}
 {{- end }}
 {{- if gt $count 1 }}
-{{- range $key := list "distributed_executor_backend" "data_parallel_backend" }}
+{{- range $key := $facts.backends }}
 {{- if ne (get $options $key | default "mp" | toString) "mp" }}
 {{- fail (printf "%s: nnodes runs on vLLM's own executor. Remove %s" $place $key) }}
 {{- end }}
 {{- end }}
-{{- range $key := list "data_parallel_rank" "data_parallel_start_rank" "data_parallel_external_lb" "data_parallel_hybrid_lb" }}
+{{- range $key := $facts.otherFronts }}
 {{- if not (has (get $options $key | toString | lower) (list "" "false" "<nil>")) }}
 {{- fail (printf "%s: with nnodes, the leader takes every request. Remove %s" $place $key) }}
 {{- end }}
