@@ -1,9 +1,10 @@
 BIN := .venv/bin
-LATEST := .cache/vllm-latest
 ATHERIS := .cache/atheris
 export PYTHON ?= python3
+# One queue of files, the longest first. Tests in one file share engines.
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup run test test-slow test-latest test-package test-deploy lint bench bench-auto bench-train soak fuzz facts
+.PHONY: setup run rigs test test-all test-gpu test-slow test-latest test-package test-deploy lint bench bench-auto bench-train soak fuzz facts
 
 setup: .venv/installed
 
@@ -14,28 +15,35 @@ setup: .venv/installed
 run: setup
 	@exec $(BIN)/draftgate serve HuggingFaceTB/SmolLM2-135M-Instruct --drafter ngram $(ARGS)
 
+rigs: setup
+	$(BIN)/python -m scripts.rigs
+
 test: setup
-	$(BIN)/pytest -m "not (slow or latest_only or package or deploy)" -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not (slow or rig or package or deploy)" $(ARGS)
 
 test-slow: setup
-	$(BIN)/pytest -m "slow and not latest_only" $(ARGS)
+	$(PYTEST) -m "slow and not rig" $(ARGS)
 
-test-latest: setup
-	$(BIN)/python scripts/latest_vllm.py $(LATEST)
-	DRAFTGATE_TEST_VLLM=$(CURDIR)/$(LATEST) $(BIN)/pytest -m "latest or latest_only" $(ARGS)
-
-facts: setup
-	$(BIN)/python -m scripts.vllm_facts
-	$(BIN)/python scripts/latest_vllm.py $(LATEST)
-	PYTHONPATH=$(LATEST) DRAFTGATE_TRITON_INTERPRETER=1 $(BIN)/python -m scripts.vllm_facts
-	$(BIN)/python -m scripts.chart_facts
+test-latest: rigs
+	$(PYTEST) -m rig $(ARGS)
 
 test-package: setup
 	$(BIN)/pytest -m package $(ARGS)
 
 test-deploy: setup
 	scripts/deploy_tools.sh
-	$(BIN)/pytest -m deploy $(ARGS)
+	$(PYTEST) -m deploy $(ARGS)
+
+test-all: rigs
+	scripts/deploy_tools.sh
+	$(PYTEST) $(ARGS)
+
+# With the vLLM that is installed, and not that of .venv.
+test-gpu:
+	@$(PYTHON) -m tests.gpu $(ARGS)
+
+facts: setup
+	$(BIN)/python -m scripts.facts
 
 lint: setup
 	$(BIN)/ruff check

@@ -13,7 +13,7 @@ import psutil
 from benchmarks.common import MODEL, ONE_THREAD, chats, interleave, paired_ratio
 from benchmarks.prompts import CHAT
 from draftgate.config.validate import validate
-from draftgate.supervisor.child import GatewayProcess
+from draftgate.measuring.served import GatewayProcess
 
 STREAMS = 64
 # The real tokenizer and chat template, before a model that is all but free.

@@ -31,8 +31,8 @@ from benchmarks.common import (
     timed,
 )
 from benchmarks.prompts import CHAT, CODE_EDIT
-from draftgate.workloads.load import Streams
-from draftgate.workloads.traffic import Request
+from draftgate.measuring.load import Streams
+from draftgate.measuring.requests import Request
 from tests.harness import Gateway, serve
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

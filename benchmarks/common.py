@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import psutil
 
-from draftgate.workloads.client import connect
-from draftgate.workloads.load import Streams
-from draftgate.workloads.traffic import Request, take
+from draftgate.measuring.client import connect
+from draftgate.measuring.load import Streams
+from draftgate.measuring.requests import Request, take
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWER = 64

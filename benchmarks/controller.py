@@ -12,9 +12,8 @@ import time
 from collections import Counter
 from types import SimpleNamespace
 
-from draftgate.engine.steering import Steering
-from draftgate.messages.orders import Receipt, SignedIds
-from draftgate.messages.steering import Directive
+from draftgate.engine.length.steering import Steering
+from draftgate.messages.steering import IdsWithReport, LengthSettings, WorkerReport
 from draftgate.speculation.controller import Controller
 from draftgate.speculation.step import Step
 
@@ -43,8 +42,8 @@ def time_controller(requests: int, steps: int) -> list[float]:
 
 
 def time_hooks(requests: int, steps: int) -> list[float]:
-    ids = SignedIds(f"cmpl-{index:032x}" for index in range(requests))
-    ids.receipt = Receipt(cached=False, lap=None)
+    ids = IdsWithReport(f"cmpl-{index:032x}" for index in range(requests))
+    ids.report = WorkerReport(cached=False, timing=None)
     config = SimpleNamespace(
         use_v2_model_runner=True,
         speculative_config=None,
@@ -55,7 +54,7 @@ def time_hooks(requests: int, steps: int) -> list[float]:
     )
     rng, length, now, times = random.Random(0), 3, 0.0, []
     steering = Steering(
-        scheduler, Directive(candidates=CANDIDATES, start=3, auto=True), lambda: now
+        scheduler, LengthSettings(candidates=CANDIDATES, start=3, auto=True), lambda: now
     )
     for _ in range(steps):
         sizes, seconds = draw(rng, length, requests)

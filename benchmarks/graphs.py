@@ -1,6 +1,6 @@
-"""Prints the GPU graphs of `auto` beside a fixed length's, as vLLM 0.35 plans them. Needs no GPU.
+"""Prints the GPU graphs of `auto` beside a fixed length's, as the newest vLLM plans them, on a CPU.
 
-DRAFTGATE_TEST_VLLM=.cache/vllm-latest python -m benchmarks.graphs
+python -m scripts.rigs && python -m benchmarks.graphs
 """
 
 import argparse

@@ -25,8 +25,8 @@ from benchmarks.prompts import CHAT, CODE_EDIT
 from benchmarks.stock import vllm_serve
 from draftgate.config.validate import validate
 from draftgate.engine import cpu
-from draftgate.supervisor.child import GatewayProcess
-from draftgate.workloads.traffic import Request
+from draftgate.measuring.requests import Request
+from draftgate.measuring.served import GatewayProcess
 
 NGRAM = {"method": "ngram", "num_speculative_tokens": 8}
 NGRAM |= {"prompt_lookup_min": 2, "prompt_lookup_max": 4}

@@ -34,16 +34,22 @@ async def stats(_: web.Request) -> web.Response:
     return web.json_response({"vllm_version": "0.32.0", **idle})
 
 
+async def abilities(_: web.Request) -> web.Response:
+    routes = ["POST /v1/completions", "POST /v1/chat/completions"]
+    return web.json_response({"tasks": ["generate"], "routes": routes})
+
+
 def run_engine(launch: Path) -> None:
     app = web.Application()
     app.router.add_get("/draftgate/stats", stats)
+    app.router.add_get("/draftgate/abilities", abilities)
     app.router.add_post("/{route:.*}", generate)
     web.run_app(app, path=json.loads(launch.read_text())["socket"], access_log=None, print=None)
 
 
 def run_gateway(arguments: list[str]) -> None:
     from draftgate.cli import serve
-    from draftgate.supervisor.starter import Policy
+    from draftgate.supervisor.policy import Policy
 
     serve.run(arguments, Policy(command=COMMAND))
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import httpx
 
-from draftgate import installed
-from draftgate.supervisor.group import ProcessGroup
+from draftgate.host import installed
+from draftgate.processes.group import ProcessGroup
 
 
 @contextlib.contextmanager

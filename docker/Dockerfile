@@ -1,7 +1,7 @@
 # From the repository's root:  docker build -f docker/Dockerfile -t draftgate .
-# For CUDA, add  --build-arg BASE_IMAGE=vllm/vllm-openai:v0.35.0
-# For CPU, add   --build-arg BASE_IMAGE=vllm/vllm-openai-cpu:v0.35.0-x86_64
-ARG BASE_IMAGE=vllm/vllm-openai-rocm:v0.35.0
+# For CUDA, add  --build-arg BASE_IMAGE=vllm/vllm-openai:v0.36.0
+# For CPU, add   --build-arg BASE_IMAGE=vllm/vllm-openai-cpu:v0.36.0-x86_64
+ARG BASE_IMAGE=vllm/vllm-openai-rocm:v0.36.0
 FROM ${BASE_IMAGE}
 
 USER root

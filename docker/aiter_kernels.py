@@ -100,10 +100,10 @@ def _keep_new_kernels(workshops: list[Workshop], known: list[Stamps], server: in
         time.sleep(_LOOK_SECONDS)
         now = [workshop.stamps() for workshop in workshops]
         for workshop, done, before, stamps in zip(workshops, known, earlier, now, strict=True):
-            for name, stamp in stamps.items():
-                if stamp[0] and stamp == before.get(name) != done.get(name):
+            for name, fingerprint in stamps.items():
+                if fingerprint[0] and fingerprint == before.get(name) != done.get(name):
                     _copy_whole(workshop.folder / name, workshop.kept / name)
-                    done[name] = stamp
+                    done[name] = fingerprint
         earlier = now
 
 

@@ -35,6 +35,8 @@ def main(arguments: list[str]) -> None:
     aiter_kernels.prepare()
     warn_of_closed_caches()
     PID_FILE.write_text(str(os.getpid()))
+    if arguments[:1] == ["test-gpu"]:
+        os.execvp("make", ["make", "-s", "-C", str(Path(__file__).parents[1]), *arguments])
     if not arguments or arguments[0] not in COMMANDS:
         arguments = ["serve", *arguments]
     os.execvp("draftgate", ["draftgate", *arguments])

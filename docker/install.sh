@@ -14,14 +14,14 @@ if [[ -z $(package_folder vllm) ]]; then
 fi
 
 apt-get update -qq
-DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends tini
+DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends tini make
 rm -rf /var/lib/apt/lists/*
 
 # Pin all that the base holds: pip may add packages, and fails rather than change one.
 # Some of Ubuntu's own packages have versions that pip cannot parse.
 version='[0-9.]+((a|b|rc)[0-9]+)?(\.post[0-9]+)?(\.dev[0-9]+)?(\+[A-Za-z0-9.]+)?'
 python3 -m pip list --format=freeze --exclude draftgate | grep -E "==$version\$" >/tmp/pins.txt
-python3 -m pip install --no-cache-dir --constraint /tmp/pins.txt /opt/draftgate
+python3 -m pip install --no-cache-dir --constraint /tmp/pins.txt '/opt/draftgate[test]'
 rm /tmp/pins.txt
 
 python3 /opt/draftgate/docker/add_trainer.py "$DRAFTGATE_TRAINER_PATH"

@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from draftgate.gateway import scan
-from draftgate.gateway.body import inspect
+from draftgate.gateway.body import json_limits
+from draftgate.gateway.body.read import inspect
 from draftgate.gateway.errors import ApiError
-from draftgate.gateway.routing import with_model
+from draftgate.gateway.relay.routing import with_model
 from fuzz import assert_ours, stretch
 
 _DEPTH, _VALUES = 40, 1000
@@ -43,11 +43,13 @@ def check(data: bytes, folder: Path) -> None:
         return  # vLLM refuses it, as for bytes that are not UTF-8 in a member that we skip.
     assert _depth(sent) <= _DEPTH and _values(sent) <= _VALUES
     piece = 1 + len(body) % 7
-    assert scan.excess(body, _depth(sent), _values(sent), piece) is None
-    assert scan.excess(body, _depth(sent), _values(sent) - 1, piece) == "values"
+    assert json_limits.excess(body, _depth(sent), _values(sent), piece) is None
+    assert json_limits.excess(body, _depth(sent), _values(sent) - 1, piece) == "values"
     fields = json.loads(body)
     for name in ("model", "n", "request_id", "vllm_xargs"):
-        assert len(body) > scan.PIECE or repr(getattr(peek, name)) == repr(fields.get(name)), name
+        assert len(body) > json_limits.PIECE or repr(getattr(peek, name)) == repr(
+            fields.get(name)
+        ), name
     prompts = fields.get("prompt")
     if isinstance(prompts, list) and all(isinstance(each, str | list) for each in prompts):
         assert peek.prompts >= len(prompts)
@@ -76,5 +78,7 @@ def _depth(value: Any) -> int:
 def _values(value: Any) -> int:
     if not isinstance(value, list):
         return 1
-    more = scan.OBJECT + scan.MEMBER * len(value) if isinstance(value, _Members) else 0
+    more = (
+        json_limits.OBJECT + json_limits.MEMBER * len(value) if isinstance(value, _Members) else 0
+    )
     return 1 + more + (sum(map(_values, _parts(value))) or 1)

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from unittest import mock
 
-from draftgate.workloads import captured
-from draftgate.workloads.capture_format import CHAT, COMPLETIONS, ROUTES, SETTINGS, VERSION_KEY
-from draftgate.workloads.prompts import load_sample
+from draftgate.capture.records import CHAT, COMPLETIONS, ROUTES, SETTINGS, VERSION_KEY
+from draftgate.prompts import captured
+from draftgate.prompts.sample import load_sample
 from fuzz import assert_ours, stretch
 from fuzz.prompts import assert_usable
 

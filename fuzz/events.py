@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from draftgate.gateway.events import WholeEvents, before_error, error_status
+from draftgate.gateway.relay.sse import WholeEvents, before_error, error_status
 from fuzz import stretch
 
 _CUT = b"|"

@@ -6,12 +6,12 @@ Only the config is built: no path or address in a flag is ever opened.
 import json
 from pathlib import Path
 
-from draftgate.config.drafter_flags import DRAFTER_OPTIONS
 from draftgate.config.dump import to_yaml
-from draftgate.config.flags import SHORT_FLAGS
+from draftgate.config.flags.drafter import DRAFTER_OPTIONS
+from draftgate.config.flags.parse import SHORT_FLAGS
+from draftgate.config.flags.refused import REFUSED
 from draftgate.config.load import load
 from draftgate.config.schema import METHODS, MODEL_FLAGS, Drafter, Server
-from draftgate.config.vllm_options import REFUSED
 from draftgate.errors import ConfigError
 from fuzz import assert_ours, stretch
 

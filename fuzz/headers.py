@@ -7,8 +7,8 @@ from pathlib import Path
 import safetensors
 
 from draftgate.config.schema import Model
-from draftgate.drafters.checkpoint import Checkpoint, Tensor
-from draftgate.drafters.files import LocalFiles, Unreadable
+from draftgate.drafters.checkpoints.checkpoint import Checkpoint, Tensor
+from draftgate.drafters.checkpoints.files import LocalFiles, Unreadable
 from draftgate.drafters.plan import plan_drafter
 from fuzz import assert_ours, stretch
 

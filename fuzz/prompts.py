@@ -8,9 +8,9 @@ from pathlib import Path
 from unittest import mock
 
 from draftgate.errors import ConfigError
-from draftgate.workloads import prompts as reading
-from draftgate.workloads.prompt_records import PROMPT_FIELDS
-from draftgate.workloads.prompts import Sample, load_prompts
+from draftgate.prompts import sample as reading
+from draftgate.prompts.records import PROMPT_FIELDS
+from draftgate.prompts.sample import Sample, load_prompts
 from fuzz import assert_ours, stretch
 
 # The first byte picks one of these, or else a round trip.

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from draftgate.config.facts import Facts, Value, known
+from draftgate.config.flags.refused import HARMLESS, REFUSED
 from draftgate.config.nodes import BACKENDS, OTHER_FRONTS
 from draftgate.config.schema import Drafter, Model, Server
-from draftgate.config.vllm_options import HARMLESS, REFUSED
+from draftgate.config.vllm.facts import Facts, Value, known
 
 CHART = Path(__file__).parents[1] / "helm" / "draftgate"
 OPTIONS, SCHEMA = CHART / "files" / "options.json", CHART / "values.schema.json"

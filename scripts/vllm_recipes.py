@@ -11,14 +11,14 @@ from typing import Any
 
 import yaml
 
-from draftgate.config.facts import Judge, known
-from draftgate.config.flags import OWN_OPTIONS, parse_flags
-from draftgate.config.misspellings import key_fault, option_fault
-from draftgate.config.vllm_options import REFUSED
+from draftgate.config.flags.misspellings import key_fault, option_fault
+from draftgate.config.flags.parse import OWN_OPTIONS, parse_flags
+from draftgate.config.flags.refused import REFUSED
+from draftgate.config.vllm.facts import TargetVllm, known
 from draftgate.drafters.methods import canonical
-from draftgate.drafters.recipes import GENERATED, WITHHELD
+from draftgate.drafters.recipes.catalog import GENERATED, WITHHELD
 
-JUDGE = Judge(known()[-1], None)
+JUDGE = TargetVllm(known()[-1], None)
 # They change the output, or only serve a benchmark.
 _LOSSY = ("rejection_sample_method", "synthetic_acceptance_length", "synthetic_acceptance_rates")
 _METHOD_WORDS = ("eagle3", "dflash", "dspark")

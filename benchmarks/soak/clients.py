@@ -9,10 +9,20 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.soak import traps
-from benchmarks.soak.outcomes import RIGHT, ROUTE, Body, Tally, ask, at_once, judge, only, question
+from benchmarks.soak.outcomes import (
+    RIGHT,
+    ROUTE,
+    Body,
+    EngineCounters,
+    ask,
+    at_once,
+    judge,
+    only,
+    question,
+)
 from benchmarks.soak.server import Server
 from draftgate.config import schema
-from draftgate.gateway import scan
+from draftgate.gateway.body import json_limits
 
 LIMITS = schema.Server()
 FULL = "503 buffers_full"
@@ -35,7 +45,9 @@ def poison(server: Server) -> str:
     assert sent == ["502 engine_failed_twice", *["400 request_quarantined"] * 4], sent
     server.gateway.wait_ready()
     assert (restarts := server.restarts() - before) == 2, f"{restarts} restarts"
-    return f"{only(Tally(sent), *sent)}; 2 restarts; beside it {only(beside.result(), RIGHT)}"
+    return (
+        f"{only(EngineCounters(sent), *sent)}; 2 restarts; beside it {only(beside.result(), RIGHT)}"
+    )
 
 
 def endless_headers(server: Server) -> str:
@@ -93,9 +105,9 @@ def most_values(server: Server, *, place: bytes) -> str:
 
 def most_objects(server: Server) -> str:
     """Messages and unknown keys cost vLLM far more than ids do."""
-    weight, room = 3 + scan.OBJECT + 2 * scan.MEMBER, LIMITS.max_json_values - 1000
-    keys = b",".join(b'"%d":0' % key for key in range(room // (1 + scan.MEMBER)))
-    tally = Tally([_ask_with(server, question(0), keys)])
+    weight, room = 3 + json_limits.OBJECT + 2 * json_limits.MEMBER, LIMITS.max_json_values - 1000
+    keys = b",".join(b'"%d":0' % key for key in range(room // (1 + json_limits.MEMBER)))
+    tally = EngineCounters([_ask_with(server, question(0), keys)])
     for count in (room // weight, 300_000):
         body = {"messages": [{"role": "user", "content": "a"}] * count}
         error = server.gateway.http.post("/v1/chat/completions", json=body).json()["error"]
@@ -106,7 +118,9 @@ def most_objects(server: Server) -> str:
 def too_many_sequences(server: Server) -> str:
     """The second asks for beams."""
     body = question(0, prompt=["abc"] * 1024, n=128, temperature=1)
-    tally = Tally(ask(server.gateway.http, body | {"use_beam_search": b}) for b in (False, True))
+    tally = EngineCounters(
+        ask(server.gateway.http, body | {"use_beam_search": b}) for b in (False, True)
+    )
     return only(tally, "400 too_many_sequences")
 
 
@@ -127,7 +141,7 @@ def unread_answers(server: Server) -> str:
         for connection in connections:
             connection.recv(1, socket.MSG_PEEK)
         time.sleep(2)
-        tally = Tally(_read(c, question(number)) for number, c in enumerate(connections))
+        tally = EngineCounters(_read(c, question(number)) for number, c in enumerate(connections))
     return only(tally, RIGHT, FULL)
 
 
@@ -139,7 +153,7 @@ def upgrade(server: Server) -> str:
         "HTTP2-Settings": "AAMAAABkAAQCAAAAAAIAAAAA",
     }
     bodies = (question(number, stream=number % 2 == 1) for number in range(10))
-    return only(Tally(ask(server.gateway.http, body, headers) for body in bodies), RIGHT)
+    return only(EngineCounters(ask(server.gateway.http, body, headers) for body in bodies), RIGHT)
 
 
 def _empty_lists(count: int) -> bytes:

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 
 from benchmarks.soak import traps
-from benchmarks.soak.outcomes import RIGHT, Tally, ask, at_once, only, question
+from benchmarks.soak.outcomes import RIGHT, EngineCounters, ask, at_once, only, question
 from benchmarks.soak.server import Server
 from tests import harness
 
@@ -95,7 +95,7 @@ def _blocked_restart(
     return f"{how}, then {only(_crowd(server), RIGHT)}"
 
 
-def _crowd(server: Server, count: int = 16) -> Tally:
+def _crowd(server: Server, count: int = 16) -> EngineCounters:
     """Each on a connection of its own, and slow enough that they overlap."""
     headers = {traps.WAIT: "1", "Connection": "close"}
     limits = httpx.Limits(max_connections=None)

@@ -9,7 +9,15 @@ from collections.abc import Iterator
 
 import aiohttp
 
-from benchmarks.soak.outcomes import ERROR_EVENT, RIGHT, ROUTE, Tally, judge, only, question
+from benchmarks.soak.outcomes import (
+    ERROR_EVENT,
+    RIGHT,
+    ROUTE,
+    EngineCounters,
+    judge,
+    only,
+    question,
+)
 from benchmarks.soak.server import BATCH, DRAFTER, Server
 from tests import harness
 
@@ -22,7 +30,7 @@ REFUSALS = {"malformed": "400 invalid_json", "unknown model": "404 model_not_fou
 
 def mixed(server: Server, minutes: float) -> str:
     """`minutes` leaves out the time that restarts take."""
-    numbers, tally, footprints = itertools.count(), Tally(), []
+    numbers, tally, footprints = itertools.count(), EngineCounters(), []
     for upset in UPSETS:
         tally += asyncio.run(_phase(server.gateway, numbers, 60 * minutes / len(UPSETS), upset))
         footprints.append(_footprint(server))
@@ -52,8 +60,8 @@ async def _request(client: aiohttp.ClientSession, number: int) -> str:
 
 async def _phase(
     gateway: harness.Gateway, numbers: Iterator[int], seconds: float, upset: str
-) -> Tally:
-    tally, over = Tally(), asyncio.Event()
+) -> EngineCounters:
+    tally, over = EngineCounters(), asyncio.Event()
 
     async def work(client: aiohttp.ClientSession) -> None:
         while not over.is_set():

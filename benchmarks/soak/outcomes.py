@@ -15,7 +15,7 @@ ROUTE = "/v1/completions"
 RIGHT = "right answer"
 ERROR_EVENT = "error event in a stream"
 Body = dict[str, Any]
-Tally = collections.Counter[str]
+EngineCounters = collections.Counter[str]
 
 
 def question(number: int, **fields: Any) -> Body:
@@ -58,12 +58,12 @@ def ask(
     return judge(body, response.status_code, response.headers, response.text)
 
 
-def at_once(count: int, client: Callable[[int], str]) -> Tally:
+def at_once(count: int, client: Callable[[int], str]) -> EngineCounters:
     with ThreadPoolExecutor(count) as pool:
-        return Tally(pool.map(client, range(count)))
+        return EngineCounters(pool.map(client, range(count)))
 
 
-def only(tally: Tally, *allowed: str) -> str:
+def only(tally: EngineCounters, *allowed: str) -> str:
     """The tally in words. Raises if it has any other outcome."""
     words = ", ".join(f"{count:,} × {outcome}" for outcome, count in tally.most_common())
     assert tally.keys() <= set(allowed), words

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import httpx
 
 from benchmarks import memory
-from benchmarks.soak.outcomes import Tally, ask, question
+from benchmarks.soak.outcomes import EngineCounters, ask, question
 from benchmarks.soak.server import Server
 
 LIVE = "200"
@@ -20,7 +20,7 @@ _PAUSE = 0.05
 
 @dataclass
 class Record:
-    outcomes: Tally = field(default_factory=Tally)
+    outcomes: EngineCounters = field(default_factory=EngineCounters)
     slowest: float = 0
 
 

@@ -11,8 +11,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from draftgate.config.facts import FOLDER
-from draftgate.engine import forking, hooks
+from draftgate.config.vllm.facts import FOLDER
+from draftgate.engine import cpu
+from draftgate.engine.patches import hooks
 
 
 def gather() -> dict[str, Any]:
@@ -23,7 +24,7 @@ def gather() -> dict[str, Any]:
 
     from scripts.vllm_facts import architectures, options, routes, speculation
 
-    forking.inspect_models_in_place()
+    cpu.inspect_models_in_place()
     with tempfile.TemporaryDirectory(prefix="pairs-") as folder:
         refusals = speculation.refusals(Path(folder))
     return {

@@ -7,7 +7,7 @@ from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from draftgate.config.fields import snake
-from draftgate.engine.compat import cli_args
+from draftgate.engine.vllm_api import cli_args
 
 
 def serve_options() -> dict[str, Any]:

@@ -23,7 +23,7 @@ BASE, IMAGE = "localhost/vllm-stand-in", "localhost/draftgate"
 # Ours, what Debian supplies, and two large packages that vLLM runs without.
 LEFT_OUT = ["*draftgate*", "playwright*", "triton*", "pip", "pip-*"]
 # The image has to add these itself.
-LEFT_OUT += ["speculators*", "hs_connectors*", "datasets*"]
+LEFT_OUT += ["speculators*", "hs_connectors*", "datasets*", "pytest*", "_pytest"]
 
 
 @dataclass

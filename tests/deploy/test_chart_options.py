@@ -8,12 +8,12 @@ import pytest
 import yaml
 
 from draftgate.config.dump import to_yaml
-from draftgate.config.facts import Judge, known
 from draftgate.config.fields import expand_dots
-from draftgate.config.misspellings import option_fault
+from draftgate.config.flags.misspellings import option_fault
+from draftgate.config.flags.refused import REFUSED, refusal
 from draftgate.config.nodes import Nodes
 from draftgate.config.schema import Config
-from draftgate.config.vllm_options import REFUSED, refusal
+from draftgate.config.vllm.facts import TargetVllm, known
 from scripts import chart_facts
 
 from .tools import MINIMAL, Failed, render
@@ -104,7 +104,7 @@ def test_helm_and_check_agree_on_a_spread_of_options(facts):
         values = [True, False, 3, 0.5, "7", "words", None, *(option.choices[:4] if option else ())]
         engine = {draw.choice(spellings): draw.choice(values)}
         fits = not any(
-            refusal(key, value) or option_fault(Judge(facts, None), key, value)
+            refusal(key, value) or option_fault(TargetVllm(facts, None), key, value)
             for key, value in expand_dots(engine).items()
         )
         assert renders(engine, vllmVersion=facts.version) == fits, engine

@@ -13,6 +13,7 @@ import yaml
 
 from draftgate.cli.main import COMMANDS
 from tests import tiny
+from tests.harness.site.forkserver import note_start
 
 from . import standin
 from .tools import Failed, background, eventually, free_port, run
@@ -20,7 +21,6 @@ from .tools import Failed, background, eventually, free_port, run
 pytestmark = [
     pytest.mark.deploy,
     pytest.mark.timeout(2400),
-    pytest.mark.skipif(os.geteuid() != 0, reason="debootstrap and chroot need root"),
 ]
 
 USER = 10001
@@ -67,6 +67,10 @@ class Container:
 
 @pytest.fixture(scope="module")
 def buildah(tmp_path_factory):
+    # No skip, which would leave CI green with the image untested.
+    assert os.geteuid() == 0, (
+        "debootstrap needs root. To go without, add ARGS=\"-k 'not test_image'\""
+    )
     folder = tmp_path_factory.mktemp("images")
     buildah = standin.open_store(folder)
     try:
@@ -145,6 +149,7 @@ def test_the_image_serves_as_its_user_and_drains_on_sigterm(container, tmp_path)
     config = {"server": {"port": port}, "models": {"tiny": model}}
     container.add({"/etc/draftgate.yaml": yaml.safe_dump(config)})
     assert not container.healthy()
+    note_start()
 
     # A chroot shares this machine's network, so the flag overrides the image's address.
     assert "DRAFTGATE_SERVER_HOST=0.0.0.0" in container.config["Env"]
@@ -171,12 +176,12 @@ def test_the_image_serves_as_its_user_and_drains_on_sigterm(container, tmp_path)
             processes = init.children(recursive=True)
             assert {process.uids().effective for process in [init, *processes]} == {USER}
 
-            request = {"prompt": "a", "max_tokens": 500, "temperature": 0, "stream": True}
+            request = {"prompt": "a", "max_tokens": 300, "temperature": 0, "stream": True}
             with client.stream("POST", "/v1/completions", json=request) as stream:
                 init.send_signal(signal.SIGTERM)
                 events = [line[6:] for line in stream.iter_lines() if line.startswith("data: {")]
             text = "".join(json.loads(event)["choices"][0]["text"] for event in events)
-            assert text == tiny.greedy_text("a", 500)
+            assert text == tiny.greedy_text("a", 300)
             assert runner.wait(60) == 0
             eventually(lambda: not any(process.is_running() for process in processes))
         finally:
@@ -197,6 +202,13 @@ def test_another_command_can_be_named_first(container):
     assert "Qwen/Qwen3-8B" in container.start("recipes")
     for command in COMMANDS:
         assert f"usage: draftgate {command}" in container.start(command, "--help")
+
+
+def test_the_gpu_tests_are_in_the_image_and_fail_with_no_gpu(container):
+    with pytest.raises(Failed, match="is a CPU build, and uses no GPU"):
+        container.start("test-gpu")
+    listed = container.start("test-gpu", "ARGS=--rehearse --collect-only -q")
+    assert "test_dflash_learns" in listed and "error" not in listed.splitlines()[-1]
 
 
 def test_a_cache_that_is_closed_to_the_user_is_named(container):

@@ -8,6 +8,8 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from draftgate.config.vllm.versions import NEWEST, OLDEST, SUPPORTED
+
 from .tools import ROOT, run
 
 pytestmark = pytest.mark.deploy
@@ -15,7 +17,12 @@ pytestmark = pytest.mark.deploy
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 OURS = PROJECT["dependencies"]
 PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
-PAIRS = [(vllm, python) for vllm in ("0.32.0", "0.35.0") for python in PYTHONS]
+# Each version with one Python: the oldest of both together, and the newest, as in the ROCm image.
+PAIRS = [
+    (OLDEST.release, "3.11"),
+    *((v.release, "3.12") for v in SUPPORTED[1:-1]),
+    (NEWEST.release, "3.14"),
+]
 
 
 def resolve(requirements, python, *options):
@@ -42,17 +49,17 @@ def resolutions():
         return {pair: pool.submit(alone_and_beside, *pair) for pair in PAIRS}
 
 
-@pytest.mark.parametrize(("vllm", "python"), PAIRS)
-def test_adding_draftgate_moves_none_of_vllms_packages(resolutions, vllm, python):
-    alone, beside = resolutions[vllm, python].result()
+@pytest.mark.parametrize(("release", "python"), PAIRS)
+def test_adding_draftgate_moves_none_of_vllms_packages(resolutions, release, python):
+    alone, beside = resolutions[release, python].result()
     assert alone.items() <= beside.items()
 
 
-@pytest.mark.parametrize("vllm", ["0.32.0", "0.35.0"])
-def test_the_train_extra_fits_beside_vllm_and_its_torch(resolutions, vllm):
-    alone, _ = resolutions[vllm, "3.12"].result()
+@pytest.mark.parametrize(("release", "python"), PAIRS)
+def test_the_train_extra_fits_beside_vllm_and_its_torch(resolutions, release, python):
+    alone, _ = resolutions[release, python].result()
     kept = [f"{name}=={alone[name]}" for name in ("vllm", "torch")]
-    assert "speculators" in resolve([*kept, *PROJECT["optional-dependencies"]["train"]], "3.12")
+    assert "speculators" in resolve([*kept, *PROJECT["optional-dependencies"]["train"]], python)
 
 
 @pytest.mark.parametrize("python", PYTHONS)

@@ -6,11 +6,11 @@ from importlib.resources import files
 import pytest
 from playwright.sync_api import expect
 
-from draftgate.gateway.views import ModelsView
+from draftgate.gateway.api.views import ModelsView
 
 pytestmark = pytest.mark.deploy
 
-PAGE = (files("draftgate.gateway") / "status.html").read_text()
+PAGE = (files("draftgate.gateway.api") / "status.html").read_text()
 ORIGIN = "http://localhost:8000"
 MARKUP = "<img src=x onerror=alert(1)>&amp;"
 IDLE = dict.fromkeys(["acceptance_rate", "mean_accepted_length", "proposal_length"]) | {

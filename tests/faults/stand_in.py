@@ -61,7 +61,10 @@ async def misbehave(act, seconds):
     if act == "crash":
         os._exit(1)
     if isinstance(act, dict):  # vLLM's server ends well even when it has to.
-        print(act["exit_saying"])
+        print(act.get("exit_saying", ""))
+        if "reporting" in act:
+            report = json.dumps({"time": time.time(), **act["reporting"]})
+            Path(launch["socket"]).with_name("failure-1.json").write_text(report)
         os._exit(0)
     if act == "hang":
         await asyncio.Event().wait()
@@ -134,7 +137,8 @@ def described(request, **more):
 
 
 async def abilities(request):
-    return web.json_response({key: options[key] for key in ("tasks", "routes") if key in options})
+    routes = options.get("routes") or json.loads(os.environ["STAND_IN_ROUTES"])
+    return web.json_response({"tasks": options.get("tasks", ["generate"]), "routes": routes})
 
 
 async def control(request):

@@ -5,7 +5,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from draftgate.config.option_names import all_options
+from draftgate.config.flags.names import all_options
 from tests import harness
 
 COMMAND = (sys.executable, str(Path(__file__).with_name("gateway_main.py")))

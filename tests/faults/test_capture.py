@@ -1,7 +1,7 @@
 """Capture in a running gateway, and a head that was trained on it."""
 
-from draftgate.supervisor.canary import HEADLINE
-from draftgate.workloads.prompts import load_sample
+from draftgate.prompts.sample import load_sample
+from draftgate.supervisor.engine.canary import HEADLINE
 from tests.faults.support import TARGET, ask, serve
 from tests.harness import wait_for
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftgate.supervisor import echo, logs
+from draftgate.processes import log_files, output
 from tests.faults.support import serve
 from tests.harness import wait_for
 
@@ -30,12 +30,12 @@ def test_a_terminal_gets_none_unless_asked(monkeypatch):
     ours, theirs = os.openpty()
     with open(ours, "w"), open(theirs, "w") as terminal:  # noqa: PTH123
         monkeypatch.setattr(sys, "stderr", terminal)
-        assert [echo.is_wanted(setting) for setting in ("auto", "stderr")] == [False, True]
+        assert [output.echo_is_wanted(setting) for setting in ("auto", "stderr")] == [False, True]
 
 
 @given(st.lists(st.text("aé\n", max_size=5)), st.integers(1, 4))
 def test_lines_stay_whole_however_they_arrive(capsys, pieces, size):
-    data, lines = "".join(pieces).encode(), echo.Echo("m")
+    data, lines = "".join(pieces).encode(), output.Echo("m")
     for start in [*range(0, len(data), size), len(data)]:
         lines.feed(data[start : start + size])
     assert capsys.readouterr().err.splitlines() == [f"[m] {line}" for line in data.decode().split()]
@@ -50,9 +50,9 @@ def test_a_file_is_rotated_while_its_engine_runs():
 
 
 def test_rotation_keeps_one_older_file(tmp_path):
-    descriptor = logs.open_log(log := tmp_path / "engine-m.log")
+    descriptor = log_files.open_log(log := tmp_path / "engine-m.log")
     for line in (b"first\n", b"second\n", b"3\n"):
         os.write(descriptor, line)
-        descriptor = logs.rotated(log, 5, descriptor)
+        descriptor = log_files.rotated(log, 5, descriptor)
     os.close(descriptor)
     assert [file.read_text() for file in sorted(tmp_path.iterdir())] == ["second\n", "3\n"]

@@ -284,13 +284,15 @@ def test_an_engine_that_ends_with_status_0_is_given_a_cause(tmp_path):
     causes = {
         "EngineDeadError: EngineCore encountered an issue": "EngineCore died",
         "RuntimeError: HIP error: illegal address": "RuntimeError: HIP error",
-        "INFO [shutdown] API server: shutdown triggered": "got SIGTERM or SIGINT",
     }
     with serve(max_restarts=9) as gateway:
         for number, (said, cause) in enumerate(causes.items()):
             tries = str(tmp_path / str(number))
             assert ask(gateway, act={"exit_saying": said}, tries=tries, times=1).is_success
             assert cause in gateway.model()["last_error"]
+        act = {"exit_saying": "ValueError: later", "reporting": {"kind": "signal", "cause": ""}}
+        assert ask(gateway, act=act, tries=str(tmp_path / "signal"), times=1).is_success
+        assert "got SIGTERM or SIGINT" in gateway.model()["last_error"]
 
 
 def test_models_that_reach_one_gpu_by_any_setting_start_in_turn(tmp_path):

@@ -4,10 +4,11 @@ import time
 
 import pytest
 
-from draftgate.config.facts import known
-from draftgate.gateway.route_classes import CONTROL_PATHS, is_classed
+from draftgate.config.vllm.facts import known
+from draftgate.gateway.relay.routes import CONTROL_PATHS
 from tests.faults.support import DRAFTERS, ask, code, in_flight, model, serve, wait_state
 from tests.harness import wait_for
+from tests.harness.routes import is_classed
 
 EMBEDS = {"tasks": ["embed"], "routes": ["POST /v1/embeddings", "POST /pooling", "GET /load"]}
 FORM = {"files": {"file": ("a.wav", b"\r\n--\xff" * 1000)}}

@@ -77,7 +77,7 @@ def test_models_get_separate_gpus_and_those_that_share_one_start_in_turn(tmp_pat
 
 def test_an_unsupported_vllm_is_tried_with_a_warning():
     with serve(engine={"version": "0.41.0"}) as gateway:
-        harness.wait_for(lambda: "vLLM 0.41.0 is outside the supported range" in gateway.log)
+        harness.wait_for(lambda: "vLLM 0.41.0 is not a supported version" in gateway.log)
         assert ask(gateway).is_success
 
 

@@ -1,6 +1,6 @@
 """Prints, as JSON, the vLLM config that `LengthControl` leads to for each case. Loads no weights.
 
-python -m tests.real.auto_probe CASES_JSON
+python -m tests.real.auto_probe < CASES_JSON
 """
 
 import asyncio
@@ -9,20 +9,16 @@ import sys
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from draftgate.engine import hooks
+from vllm.config import VllmConfig
+from vllm.engine.arg_utils import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.core_client import AsyncMPClient
+from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
-hooks.install()
-
-from vllm.config import VllmConfig  # noqa: E402
-from vllm.engine.arg_utils import AsyncEngineArgs  # noqa: E402
-from vllm.platforms import current_platform  # noqa: E402
-from vllm.usage.usage_lib import UsageContext  # noqa: E402
-from vllm.v1.core.sched.scheduler import Scheduler  # noqa: E402
-from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup  # noqa: E402
-
-from draftgate.engine.lengths import LengthControl  # noqa: E402
-from draftgate.engine.options import parse_options  # noqa: E402
-from draftgate.messages.launch import Launch, Speculation  # noqa: E402
+from draftgate.engine.length.control import LengthControl
+from draftgate.engine.options import parse_options
+from draftgate.messages.launch import Launch, Speculation
 
 
 def probe(
@@ -30,7 +26,7 @@ def probe(
     options,
     speculation,
     per_request=False,
-    older_scheduler=False,
+    older_client=False,
     configure=True,
     gpu=False,
     older_planner=False,
@@ -43,10 +39,8 @@ def probe(
     args = parse_options(model, options)
     args.speculative_config = speculation and dict(speculation["vllm_config"])
     lengths = LengthControl(launch)
-    if older_scheduler:
-        for name, member in list(vars(Scheduler).items()):
-            if "dynamic_sd_lookup" in getattr(getattr(member, "__code__", None), "co_names", ()):
-                delattr(Scheduler, name)
+    if older_client:
+        del AsyncMPClient.call_utility_all_async
     if older_planner and hasattr(VllmConfig, "get_decode_cudagraph_query_lens"):
         del VllmConfig.get_decode_cudagraph_query_lens
     with patch.object(type(current_platform), "support_static_graph_mode", lambda _: gpu):
@@ -65,4 +59,4 @@ def probe(
 
 
 if __name__ == "__main__":
-    print(json.dumps({name: probe(**case) for name, case in json.loads(sys.argv[1]).items()}))
+    print(json.dumps({name: probe(**case) for name, case in json.load(sys.stdin).items()}))

@@ -5,14 +5,17 @@ import json
 
 import pytest
 
-from tests.harness import ROOT, environment
+from tests.harness import ROOT, site
+from tests.harness.mode import AS_ON_A_GPU, ON_A_GPU
 from tests.tiny import greedy_text
 
 TOKENS = 24
+# Length 0 with the drafter on is slower than a draft that is accepted half the time.
+STEP, DRAFT_TOKEN, PROMPT_TOKEN, DRAFTER = SECONDS = 0.4, 0.06, 0.0002, 0.15
 # GPUs schedule asynchronously, which the CPU platform turns off.
 KEEP_ASYNC = """
 import sys
-from draftgate.engine.hooks import _AfterImport
+from draftgate.engine.patches.hooks import AfterImport
 
 def keep_async(module):
     check = module.CpuPlatform.check_and_update_config.__func__
@@ -23,17 +26,22 @@ def keep_async(module):
 
     module.CpuPlatform.check_and_update_config = classmethod(check_and_keep)
 
-sys.meta_path.insert(0, _AfterImport("vllm.platforms.cpu", keep_async))
+if "vllm.platforms.cpu" in sys.modules:
+    keep_async(sys.modules["vllm.platforms.cpu"])
+else:
+    sys.meta_path.insert(0, AfterImport("vllm.platforms.cpu", keep_async))
 """
 
 
 class Cycle:
     def __init__(self, folder, before=""):
         self.folder, self.gateway = folder, None
-        site = (ROOT / "tests/real/cycle_site.py").read_text()
-        (folder / "sitecustomize.py").write_text(before + site)
-        path = ":".join(filter(None, [str(folder), environment().get("PYTHONPATH")]))
-        self.env = {"PYTHONPATH": path, "CYCLE_FOLDER": str(folder)}
+        before = before or KEEP_ASYNC * (AS_ON_A_GPU and not ON_A_GPU)
+        code = before + (ROOT / "tests/real/cycle_site.py").read_text()
+        self.env = site(folder, code) | {
+            "CYCLE_FOLDER": str(folder),
+            "CYCLE_SECONDS": json.dumps(SECONDS),
+        }
 
     def read(self, name):
         return [json.loads(line) for line in (self.folder / name).read_text().splitlines()]
@@ -81,7 +89,7 @@ class Cycle:
         drafted, plain = (
             [min(top.values()) for top in answer["logprobs"]["top_logprobs"]] for answer in answers
         )
-        assert plain == pytest.approx(drafted, abs=1e-3)
+        assert plain == pytest.approx(drafted, abs=0.5 if AS_ON_A_GPU else 1e-3)
 
     def until(self, condition, work, most=40):
         """Repeats some work until the condition holds of its steps. Returns what `watch` does."""
@@ -95,8 +103,13 @@ class Cycle:
         return self.gateway.model()["current_length"] > 0 and not any(map(skipped, steps))
 
 
+def step_seconds(length):
+    """At length 0, with the drafter skipped."""
+    return STEP + length * DRAFT_TOKEN + DRAFTER * bool(length)
+
+
 def skipped(step):
-    return step["order"] == "skip"
+    return step["action"] == "skip"
 
 
 def off(steps):

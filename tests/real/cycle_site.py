@@ -1,4 +1,4 @@
-"""Runs in every process of a test's engine, as its `sitecustomize`.
+"""Runs in every process of a test's engine, before anything else.
 
 It gives the scheduler a clock that goes by the work done, so that `auto` decides the same on any
 machine. It also records each step, and each time that the drafter's own code runs.
@@ -8,15 +8,15 @@ import json
 import os
 from pathlib import Path
 
-from draftgate.engine import runner, skipping, stopwatch
-from draftgate.engine.steering import SteeredScheduler
-from draftgate.messages.orders import ORDER, Lap
+from draftgate.engine.length import skipping
+from draftgate.engine.length.steering import SteeredScheduler
+from draftgate.engine.patches import drafter_switch
+from draftgate.messages.steering import ACTION, DrafterTiming
 from draftgate.speculation import rest
 
 FOLDER = Path(os.environ["CYCLE_FOLDER"])
 SETTLE = rest.SETTLE
-# Seconds. Length 0 with the drafter on is slower than a draft that is accepted half the time.
-STEP, DRAFT_TOKEN, PROMPT_TOKEN, DRAFTER = 0.4, 0.06, 0.0002, 0.15
+STEP, DRAFT_TOKEN, PROMPT_TOKEN, DRAFTER = json.loads(os.environ["CYCLE_SECONDS"])
 
 
 def record(name, entry):
@@ -36,6 +36,9 @@ def patch(owner, name):
 def with_work_clock(original, scheduler, *args, **kwargs):
     scheduler.now = 0.0
     original(scheduler, *args, clock=lambda: scheduler.now, **kwargs)
+    config = scheduler.vllm_config
+    graphs = config.compilation_config.cudagraph_mode.has_full_cudagraphs()
+    record("config", {"async": bool(config.scheduler_config.async_scheduling), "graphs": graphs})
 
 
 @patch(SteeredScheduler, "update_from_output")
@@ -43,13 +46,13 @@ def advance_clock(original, scheduler, output, result, *args, **kwargs):
     # Other tests share the engine, and their length 0 must stay as brief as it is in real time.
     rest.SETTLE = SETTLE if (FOLDER / "settles").exists() else float("inf")
     if sizes := output.num_scheduled_tokens:
-        order = getattr(output, ORDER, None)
+        action = getattr(output, ACTION, None)
         drafts = sum(map(len, output.scheduled_spec_decode_tokens.values()))
         prompt = output.total_num_scheduled_tokens - drafts - len(sizes)
         scheduler.now += STEP + DRAFT_TOKEN * drafts / len(sizes) + PROMPT_TOKEN * prompt
-        scheduler.now += DRAFTER * (order != "skip")
+        scheduler.now += DRAFTER * (action != "skip")
         hits = [request.num_computed_tokens for request in output.scheduled_new_reqs]
-        record("steps", {"order": order, "hits": hits})
+        record("steps", {"action": action, "hits": hits})
     return original(scheduler, output, result, *args, **kwargs)
 
 
@@ -58,14 +61,14 @@ def unless_forbidden(original, skipping):
     return not (FOLDER / "no-mending").exists() and original(skipping)
 
 
-@patch(stopwatch.Stopwatch, "latest")
+@patch(drafter_switch.Stopwatch, "latest")
 def work_lap(original, watch):
-    lap = original(watch)
-    assert lap is None or lap.seconds > 0
-    return lap and Lap(lap.tokens, DRAFTER)
+    timing = original(watch)
+    assert timing is None or timing.seconds > 0
+    return timing and DrafterTiming(timing.tokens, DRAFTER)
 
 
-@patch(runner.Switch, "__init__")
+@patch(drafter_switch.Switch, "__init__")
 def count_drafting(original, switch, propose, *args):
     def counted(*args, **kwargs):
         record("drafter", os.getpid())

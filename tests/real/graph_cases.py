@@ -1,10 +1,9 @@
 """The set-ups that `graph_probe` is asked about, and how its answers are counted."""
 
 import json
-import subprocess
-import sys
 
-from tests.harness import ROOT, environment
+from draftgate.config.vllm.versions import NEWEST
+from tests.harness import probe
 from tests.tiny import FIVE, checkpoint
 
 BATCHES = (8, 32, 128, None)
@@ -48,17 +47,7 @@ def case(entry, max_num_seqs=None, options=None, **rest):
 
 
 def run(cases):
-    command = [sys.executable, "-m", "tests.real.graph_probe"]
-    done = subprocess.run(
-        command,
-        input=json.dumps(cases),
-        env=environment(),
-        cwd=ROOT,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    return probe("graph_probe", NEWEST, cases)
 
 
 def at_default_length(found):

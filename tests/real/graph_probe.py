@@ -12,31 +12,24 @@ import pickle
 import subprocess
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from draftgate.engine import hooks
+from vllm.config import VllmConfig
+from vllm.config.compilation import CUDAGraphMode
+from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs
+from vllm.platforms import Platform, current_platform
+from vllm.usage.usage_lib import UsageContext
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.worker.gpu import cudagraph_utils
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
-IS_WORKER = sys.argv[1:] == ["worker"]
-if not IS_WORKER:  # which has to get them as a real one does
-    hooks.install()
-
-from vllm.config import VllmConfig  # noqa: E402
-from vllm.config.compilation import CUDAGraphMode  # noqa: E402
-from vllm.engine.arg_utils import AsyncEngineArgs, EngineArgs  # noqa: E402
-from vllm.platforms import Platform, current_platform  # noqa: E402
-from vllm.usage.usage_lib import UsageContext  # noqa: E402
-from vllm.utils.import_utils import resolve_obj_by_qualname  # noqa: E402
-from vllm.v1.attention.backend import AttentionCGSupport  # noqa: E402
-from vllm.v1.worker.gpu import cudagraph_utils  # noqa: E402
-from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager  # noqa: E402
-
-from draftgate.config.schema import Model  # noqa: E402
-from draftgate.drafters.plan import plan_drafter  # noqa: E402
-from draftgate.engine.lengths import LengthControl  # noqa: E402
-from draftgate.engine.options import parse_options  # noqa: E402
-from draftgate.messages.launch import Launch  # noqa: E402
+from draftgate.config.schema import Model
+from draftgate.drafters.plan import plan_drafter
+from draftgate.engine.length.control import LengthControl
+from draftgate.engine.options import parse_options
+from draftgate.messages.launch import Launch
 
 # Memory in GiB and compute capability, by which vLLM picks its defaults.
 GPUS = {"H100": (80, 90), "L40S": (48, 89), "B200": (180, 100)}
@@ -124,6 +117,7 @@ def managers(config):
             num_query_per_req=getattr(drafter.speculator_config, "num_query_tokens", None),
             enable_adaptive_verification=False,
             context_kv_only=False,
+            _replicated_pcp_draft=False,
             attn_cg_support=SimpleNamespace(min_cg_support=AttentionCGSupport.ALWAYS),
         )
         speculator.init_cudagraph_manager(mode)
@@ -177,11 +171,10 @@ def describe(config, lengths):
 
 def in_worker(config, lengths, gpu):
     """The description by a fresh process, which has only the config and the environment."""
-    path = [str(Path(hooks.__file__).parent / "site"), os.environ.get("PYTHONPATH", "")]
     run = subprocess.run(
         [sys.executable, "-m", __spec__.name, "worker"],
         input=pickle.dumps((config, lengths, gpu)),
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+        env=os.environ | {"TEST_COLD_START": "1"},
         stdout=subprocess.PIPE,
         check=True,
     )
@@ -212,7 +205,7 @@ def probe(entry, gpu="H100", worker=False, unbounded=False):
 
 
 if __name__ == "__main__":
-    if IS_WORKER:
+    if sys.argv[1:] == ["worker"]:
         config, lengths, gpu = pickle.load(sys.stdin.buffer)
         with pretend_gpu(gpu):
             print(json.dumps(describe(config, lengths)))

@@ -6,8 +6,8 @@ import sys
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from draftgate.engine import forking
-from draftgate.engine.compat import cli_args
+from draftgate.engine import cpu
+from draftgate.engine.vllm_api import cli_args
 
 
 def refusal(parser, words):
@@ -21,7 +21,7 @@ def refusal(parser, words):
 
 
 if __name__ == "__main__":
-    forking.inspect_models_in_place()
+    cpu.inspect_models_in_place()
     parser = cli_args.make_arg_parser(FlexibleArgumentParser())
     print(
         json.dumps({name: refusal(parser, words) for name, words in json.load(sys.stdin).items()})

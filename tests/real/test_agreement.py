@@ -1,36 +1,30 @@
 """`check` beside vLLM's own parser and config, and the facts beside the vLLM that they describe."""
 
 import json
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-import draftgate
 from draftgate.cli.main import main
-from draftgate.config.facts import FOLDER
-from tests.harness import OTHER_VLLM, ROOT, environment
+from draftgate.config.vllm.facts import FOLDER
+from draftgate.config.vllm.versions import SUPPORTED
+from scripts import rigs
+from tests.harness import COLD, ROOT, environment, probe
+from tests.harness.queue import on
 from tests.real.pair_cases import CASES, FAIL_LATER, SOUND, write_checkpoints
+from tests.tiny import INTERPRETER
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest]
 
 
-def under_vllm(*words, **options):
-    env = environment(DRAFTGATE_TRITON_INTERPRETER="1", HF_HUB_OFFLINE="1")
-    site = Path(draftgate.__file__).parent / "engine" / "site"
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(site), env.get("PYTHONPATH")]))
-    command = [sys.executable, *map(str, words)]
-    done = subprocess.run(command, env=env, capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def test_the_facts_are_those_of_this_vllm(tmp_path):
-    under_vllm("-m", "scripts.vllm_facts", "--folder", tmp_path, cwd=ROOT)
+@pytest.mark.every_vllm
+@pytest.mark.parametrize("vllm", [on(version, version) for version in SUPPORTED], indirect=True)
+def test_the_facts_are_those_of_this_vllm(tmp_path, vllm):
+    command = [sys.executable, "-m", "scripts.vllm_facts", "--folder", tmp_path]
+    subprocess.run(command, env=environment(vllm, **INTERPRETER), cwd=ROOT, check=True)
     [fresh] = tmp_path.iterdir()
-    assert fresh.name == ("0.35.json" if OTHER_VLLM else "0.32.json")
+    assert fresh.name == f"{vllm.name}.json"
     assert fresh.read_text() == (FOLDER / fresh.name).read_text(), "run `make facts`"
 
 
@@ -41,9 +35,8 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def refusals(folder):
-    probe = Path(__file__).with_name("pair_probe.py")
-    return json.loads(under_vllm(probe, input=json.dumps(CASES), cwd=folder).splitlines()[-1])
+def refusals(folder, vllm):
+    return probe("pair_probe", vllm, CASES, folder, HF_HUB_OFFLINE="1", **INTERPRETER, **COLD)
 
 
 def test_the_spread_has_both_outcomes(refusals):
@@ -53,17 +46,17 @@ def test_the_spread_has_both_outcomes(refusals):
 
 @pytest.mark.parametrize("case", CASES)
 def test_what_vllm_refuses_never_fits_and_what_it_takes_is_no_error(
-    refusals, folder, case, monkeypatch, capsys
+    refusals, folder, vllm, case, monkeypatch, capsys
 ):
     monkeypatch.chdir(folder)
-    (folder / "m.yaml").write_text(json.dumps({"models": {"m": entry(CASES[case])}}))
-    words = [word for word in CASES[case] if word != entry(CASES[case])["model"]]
+    (folder / "m.yaml").write_text(json.dumps({"models": {"m": entry(CASES[case], vllm)}}))
+    words = [word for word in CASES[case] if word != entry(CASES[case], vllm)["model"]]
     status = main(["check", "--json", "--config", "m.yaml", *words])
     said = capsys.readouterr()
     verdicts = []
     if status != 2:
         [model] = json.loads(said.out)["models"].values()
-        assert model["judged_by"].startswith("0.35" if OTHER_VLLM else "0.32")
+        assert model["judged_by"].startswith(vllm.name)
         verdicts = [drafter["verdict"] for drafter in model["drafters"].values()]
     if refusals[case]:
         assert status or "fits" not in verdicts, refusals[case]
@@ -71,7 +64,7 @@ def test_what_vllm_refuses_never_fits_and_what_it_takes_is_no_error(
         assert bool(status) == (case in FAIL_LATER), said.out + said.err
 
 
-def entry(words):
+def entry(words, vllm):
     """The line's model, with the vLLM under test as its own."""
-    env = {"PYTHONPATH": str(ROOT / OTHER_VLLM)} if OTHER_VLLM else {}
+    env = rigs.environment(vllm)
     return {"model": next(word for word in words if not word.startswith("-")), "env": env}

@@ -10,11 +10,14 @@ from itertools import pairwise
 import openai
 import pytest
 
+from draftgate.config.vllm.versions import OLDEST
 from tests.harness import serve, wait_for
 from tests.real import logprobs
 from tests.tiny import CHAT_PROMPT_END, ENGINE, SOFT_TABLE, checkpoint, expected_counts, greedy_text
 
-pytestmark = [pytest.mark.vllm, pytest.mark.latest]
+pytestmark = pytest.mark.vllm
+latest = pytest.mark.latest
+SOFT = ["soft-alone", pytest.param("soft", marks=latest)]
 
 CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "hello"}], "temperature": 0}
 SCHEMA = {
@@ -32,7 +35,7 @@ def compiled(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def gateway(compiled):
+def gateway(compiled, vllm):
     soft = {"model": str(checkpoint("soft_target")), "engine": {**ENGINE, "max_num_seqs": 64}}
     models = {
         "tiny": {
@@ -42,9 +45,12 @@ def gateway(compiled):
             "engine": {**ENGINE, "enable_auto_tool_choice": True, "tool_call_parser": "hermes"},
         },
         "soft": {**soft, "drafter": {"method": "ngram", "num_speculative_tokens": 3}},
-        "soft-alone": soft,
     }
-    with serve({"models": models}, env={"TORCHINDUCTOR_CACHE_DIR": str(compiled)}) as gateway:
+    if vllm == OLDEST:  # On the newest, draftgate changes nothing in an engine with no drafter.
+        models["soft-alone"] = soft
+    with serve(
+        {"models": models}, env={"TORCHINDUCTOR_CACHE_DIR": str(compiled)}, vllm=vllm
+    ) as gateway:
         yield gateway
 
 
@@ -53,6 +59,7 @@ def client(gateway):
     return gateway.client()
 
 
+@latest
 def test_a_draft_model_leaves_greedy_text_unchanged_and_counts_as_vllm_does(gateway):
     prompts = ["abc", "hello", "quiz"]
     before = gateway.metrics()
@@ -81,6 +88,7 @@ def test_a_draft_model_leaves_greedy_text_unchanged_and_counts_as_vllm_does(gate
     assert risen("draftgate_allowed_draft_tokens") == 3 * known.drafts
 
 
+@latest
 def test_chat_gives_n_choices_stop_strings_logprobs_and_usage(client):
     text = greedy_text(CHAT_PROMPT_END, 12)
     raw = client.chat.completions.with_raw_response.create(
@@ -95,6 +103,7 @@ def test_chat_gives_n_choices_stop_strings_logprobs_and_usage(client):
     assert answer.usage.completion_tokens >= 16
 
 
+@latest
 def test_a_stream_carries_the_text_usage_and_acceptance(client):
     options = {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 20}
     *parts, last = client.chat.completions.create(**CHAT | {"model": "org/alias"}, **options)
@@ -105,6 +114,7 @@ def test_a_stream_carries_the_text_usage_and_acceptance(client):
     assert last.metrics["speculative_decoding"]["num_accepted_draft_tokens"] == sum(known.accepted)
 
 
+@latest
 def test_an_answer_follows_its_json_schema(client):
     wanted = {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}
     answer = client.chat.completions.create(**CHAT, response_format=wanted, max_tokens=100)
@@ -112,6 +122,7 @@ def test_an_answer_follows_its_json_schema(client):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@latest
 def test_a_tool_is_called(client, stream):
     function = {"name": "report", "parameters": SCHEMA, "strict": True}
     tool = {"type": "function", "function": function}
@@ -125,6 +136,7 @@ def test_a_tool_is_called(client, stream):
     assert json.loads("".join(call.arguments or "" for call in calls)).keys() == {"ok", "word"}
 
 
+@latest
 def test_the_other_routes_are_relayed(gateway, client):
     def post(route, **body):
         return gateway.http.post(route, json={"model": "tiny", **body}).raise_for_status()
@@ -150,6 +162,7 @@ def test_models_are_listed_and_an_unknown_one_gets_404(client):
         client.chat.completions.create(**CHAT | {"model": "other"})
 
 
+@latest
 def test_vllms_own_errors_pass_through(client):
     with pytest.raises(openai.BadRequestError, match="max"):
         client.chat.completions.create(**CHAT, max_tokens=10**6, stream=True)
@@ -161,6 +174,7 @@ def test_a_body_with_a_bom_and_no_content_type_is_served(gateway):
     assert response.json()["choices"][0]["text"] == "bcd"
 
 
+@latest
 def test_a_client_that_leaves_frees_its_engine_slot(gateway, client):
     def generated():
         return gateway.metrics().get("vllm:generation_tokens_total", model_name="tiny")
@@ -172,7 +186,7 @@ def test_a_client_that_leaves_frees_its_engine_slot(gateway, client):
     assert generated() - before < 900
 
 
-@pytest.mark.parametrize("model", ["soft-alone", "soft"])
+@pytest.mark.parametrize("model", SOFT)
 def test_sampled_tokens_follow_the_no_drafter_distribution(gateway, model):
     temperature, prompt = 0.8, "abcabbcacabccaab"
     answer = gateway.complete(prompt, 24, model=model, temperature=temperature, n=64, seed=1)
@@ -214,6 +228,7 @@ def test_a_request_past_a_default_limit_is_refused_by_its_name(gateway, fields, 
     ],
     ids=["list", "mapping", "ids"],
 )
+@latest
 def test_vllm_describes_the_first_bad_item_and_not_each(gateway, fields):
     response = gateway.http.post("/v1/completions", json={"model": "soft", "prompt": "a", **fields})
     assert response.status_code == 400
@@ -229,6 +244,7 @@ def test_a_large_body_that_asks_for_http2_is_answered(gateway):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@latest
 def test_an_answer_that_a_stop_string_ends_has_its_acceptance(gateway, stream):
     body = {"model": "tiny", "prompt": "abc", "max_tokens": 40, "temperature": 0}
     body |= {"stop": greedy_text("abc", 12)[-2:], "stream": stream}
@@ -247,14 +263,14 @@ def assert_soft_logprobs(found, letters):
         assert beside == pytest.approx(known, abs=1e-3)
 
 
-@pytest.mark.parametrize("model", ["soft-alone", "soft"])
+@pytest.mark.parametrize("model", SOFT)
 @pytest.mark.parametrize("route", [logprobs.COMPLETIONS, logprobs.CHAT])
 @pytest.mark.parametrize("stream", [False, True])
 def test_named_tokens_get_their_logprobs(gateway, model, route, stream):
     assert_soft_logprobs(logprobs.named(gateway, model, "abcabc", "ca", route, stream), "ca")
 
 
-@pytest.mark.parametrize("model", ["soft-alone", "soft"])
+@pytest.mark.parametrize("model", SOFT)
 @pytest.mark.parametrize(("top", "letters"), [(3, "a"), (0, "cab")])
 def test_named_and_top_logprobs_share_a_batch(gateway, model, top, letters):
     with logprobs.bystander(gateway, model, "abcabc", top) as beside:
@@ -263,6 +279,7 @@ def test_named_and_top_logprobs_share_a_batch(gateway, model, top, letters):
 
 
 def test_a_long_prompts_tokens_are_ranked(gateway):
+    assert gateway.model("soft")["patches"]["rank_in_blocks"] == "applied"
     prompt = "aabbccacbab" * 4
     [choice] = gateway.complete(prompt, 1, model="soft", prompt_logprobs=0)["choices"]
     ranks = [each["rank"] for place in choice["prompt_logprobs"][1:] for each in place.values()]

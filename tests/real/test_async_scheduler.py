@@ -5,16 +5,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness import environment, serve, torch_address, wait_for
+from tests.harness import serve, site, torch_address, wait_for
 from tests.real.cycle import KEEP_ASYNC
 from tests.tiny import FIVE, expected_counts, greedy_text
 
-pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest]
+pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest_only]
 
 # Runs in every process of the engine, and records the steps in flight.
 SITE = """
 import json
-from draftgate.engine.steering import SteeredScheduler
+from draftgate.engine.length.steering import SteeredScheduler
 
 update = SteeredScheduler.update_from_output
 
@@ -34,12 +34,11 @@ def record(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def gateway(record):
-    (record.parent / "sitecustomize.py").write_text(KEEP_ASYNC + SITE.format(record=str(record)))
-    path = ":".join(filter(None, [str(record.parent), environment().get("PYTHONPATH")]))
+def gateway(record, vllm):
     model = FIVE["dspark"].model(candidate_lengths=[0, 1, 3]) | {"per_request_length": True}
-    env = {"PYTHONPATH": path, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # as on GPUs
-    with serve({"models": {"tiny": model}}, env=env) as served:
+    env = site(record.parent, KEEP_ASYNC + SITE.format(record=str(record)))
+    env |= {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}  # as on GPUs
+    with serve({"models": {"tiny": model}}, env=env, vllm=vllm) as served:
         yield served
 
 
@@ -52,7 +51,8 @@ def total(gateway, name):
 
 
 def test_a_user_who_asks_for_spawn_gets_a_new_interpreter(gateway):
-    assert torch_address(gateway.engine_core()) != torch_address(gateway.engines()[0])
+    core = gateway.engine_core()
+    assert torch_address(core) != torch_address(core.parent())
 
 
 def test_auto_measures_overlapping_steps_and_keeps_the_greedy_text(gateway, record):

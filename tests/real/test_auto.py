@@ -5,18 +5,21 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.harness import serve, torch_address, wait_for
+from tests.real.cycle import Cycle, step_seconds
 from tests.tiny import FIVE, expected_counts, greedy_text
 
-pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest]
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 CANDIDATES = [0, 1, 2, 4]
 TOTALS = ("draft_tokens", "decode_steps", "decode_tokens", "allowed_draft_tokens")
 
 
 @pytest.fixture(scope="module")
-def gateway():
+def gateway(tmp_path_factory):
     model = FIVE["eagle3"].model(candidate_lengths=CANDIDATES) | {"per_request_length": True}
-    with serve({"server": {"metrics_window": 5}, "models": {"tiny": model}}) as served:
+    cycle = Cycle(tmp_path_factory.mktemp("cycle"))
+    config = {"server": {"metrics_window": 5}, "models": {"tiny": model}}
+    with serve(config, env=cycle.env) as served:
         yield served
 
 
@@ -44,8 +47,13 @@ def test_auto_is_the_default_and_keeps_the_greedy_text_and_gives_a_gain_ratio(ga
     assert gateway.model()["candidate_lengths"] == CANDIDATES
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda prompt: write(gateway, prompt, 80), ["abc", "mno", "xyz"]))
-    assert wait_for(lambda: gateway.metrics().get("draftgate_proposal_gain_ratio")) > 0
-    assert gateway.model()["current_length"] in CANDIDATES
+    # The scheduler's clock goes by the work done, so each length's true gain is known.
+    tokens = {k: expected_counts("eagle3", "abc", 260, k).mean_accepted_length for k in (1, 2, 4)}
+    gains = {k: tokens[k] * step_seconds(0) / step_seconds(k) for k in tokens} | {0: 1}
+    write(gateway, "abc", 600)
+    best = max(gains.values())
+    assert gains[gateway.model()["current_length"]] > 0.9 * best > 1.2
+    assert gateway.metrics().get("draftgate_proposal_gain_ratio") == pytest.approx(best, rel=0.15)
     assert not [warning for warning in gateway.model()["warnings"] if "length" in warning]
 
 
@@ -58,8 +66,8 @@ def test_the_gain_ratio_looks_back_as_far_as_metrics_window(gateway):
 
 
 def test_a_cpu_engine_forks_its_core_instead_of_importing_vllm_again(gateway):
-    [engine], core = gateway.engines(), gateway.engine_core()
-    assert torch_address(core) == torch_address(engine)
+    core = gateway.engine_core()
+    assert torch_address(core) == torch_address(core.parent())
 
 
 def test_each_candidate_applies_at_once_with_no_restart(gateway):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import environment, serve, wait_for
+from tests.harness import serve, site, wait_for
 from tests.real.cycle import Cycle, skipped
 from tests.tiny import FIVE, checkpoint, expected_counts, greedy_text
 
@@ -22,6 +22,13 @@ def failing(*args):
 owner.{method} = failing
 """
 
+# As in a vLLM whose model runner has changed.
+MOVED = """
+from draftgate.engine.patches import drafter_switch
+
+drafter_switch._require = lambda function, *_: function.renamed
+"""
+
 
 def warnings(gateway):
     return " ".join(gateway.model()["warnings"])
@@ -36,7 +43,6 @@ def assert_serves_at(gateway, length):
     assert gateway.metrics().get("draftgate_proposal_gain_ratio") is None
 
 
-@pytest.mark.latest
 def test_with_the_users_own_scheduler_it_serves_at_the_default_length_and_says_why():
     model = FIVE["eagle3"].model()
     model["engine"]["scheduler_cls"] = "vllm.v1.core.sched.scheduler.Scheduler"
@@ -50,10 +56,8 @@ def test_with_the_users_own_scheduler_it_serves_at_the_default_length_and_says_w
 @pytest.mark.parametrize(
     ("module", "owner", "method"),
     [
-        pytest.param(
-            "draftgate.speculation.controller", "Controller", "choose", marks=pytest.mark.latest
-        ),
-        ("draftgate.engine.steering", "Steering", "decoding"),
+        ("draftgate.speculation.controller", "Controller", "choose"),
+        ("draftgate.engine.length.steering", "Steering", "decoding"),
     ],
 )
 def test_after_a_fault_in_our_code_the_engine_carries_on_and_says_so(
@@ -61,9 +65,7 @@ def test_after_a_fault_in_our_code_the_engine_carries_on_and_says_so(
 ):
     switch = tmp_path / "fail"
     code = BREAK.format(module=module, owner=owner, method=method, switch=str(switch))
-    (tmp_path / "sitecustomize.py").write_text(code)
-    path = ":".join(filter(None, [str(tmp_path), environment().get("PYTHONPATH")]))
-    with serve({"models": {"tiny": FIVE["eagle3"].model()}}, env={"PYTHONPATH": path}) as gateway:
+    with serve({"models": {"tiny": FIVE["eagle3"].model()}}, env=site(tmp_path, code)) as gateway:
         assert gateway.model()["num_speculative_tokens"] == "auto"
         core = gateway.engine_core().pid
         switch.touch()
@@ -78,15 +80,16 @@ def test_after_a_fault_in_our_code_the_engine_carries_on_and_says_so(
         assert gateway.engine_core().pid == core
 
 
-@pytest.mark.latest
 def test_a_drafter_that_only_costs_and_cannot_be_skipped_is_turned_off_with_advice(tmp_path):
     # This drafter is as large as its target, and seldom right.
     drafter = {"method": "draft_model", "model": str(checkpoint("soft_target"))}
     model = FIVE["eagle3"].model() | {"drafter": drafter | {"candidate_lengths": [0, 5]}}
-    # As in a vLLM whose model runners have moved.
-    cycle = Cycle(tmp_path, "from draftgate.engine import runner\nrunner.MODULES = ()\n")
+    cycle = Cycle(tmp_path, MOVED)
     with cycle.switch("settles"), serve({"models": {"tiny": model}}, env=cycle.env) as gateway:
         assert "the drafter runs even at length 0" in warnings(gateway)
+        assert gateway.model()["patches"]["drafter_switch_v1"] == "failed"
+        assert "the patch drafter_switch_v1 failed: there is no `renamed`" in warnings(gateway)
+        wait_for(lambda: "Without it, the drafter runs at length 0" in gateway.log)
         assert "Select the drafter `none`" not in warnings(gateway)
         assert gateway.text("abc", 400) == greedy_text("abc", 400)
         assert gateway.model()["current_length"] == 0

@@ -8,13 +8,14 @@ from tests.real.graph_cases import (
     all_graphs,
     altered,
     at_default_length,
+    batches,
     case,
     lost_graphs,
     worst_padding,
 )
 from tests.tiny import FIVE
 
-pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest_only]
+pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.rig]
 
 CANDIDATES = {
     "mtp": [0, 1, 2, 3, 5, 7],
@@ -42,7 +43,9 @@ OWN = {
     "no graphs": {"compilation_config": {"cudagraph_mode": "NONE"}},
     "interactivity": {"performance_mode": "interactivity"},
 }
+OFF = ["no decode graphs", "no graphs"]
 EVERY = list(dict.fromkeys([*GRID, *AT_DEFAULT, *OWN, "draft model", "four requests"]))
+WITH_GRAPHS = [name for name in EVERY if name not in OFF]
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +95,7 @@ def test_auto_captures_at_most_five_times_the_graphs_of_the_default_length(found
     assert auto["max_num_seqs"] == (256 if name == "L40S" else 1024)
     assert 0 < auto["graphs"]["target"] <= 5 * fixed["graphs"]["target"]
     # Fused draft steps take a set of graphs for each candidate, on a grid that is vLLM's alone.
-    assert name == "many candidates" or all_graphs(auto) <= 5 * all_graphs(fixed)
+    assert all_graphs(auto) <= max(5, len(auto["decode"]) - 1) * all_graphs(fixed)
 
 
 def test_left_alone_vllm_captures_far_more_and_still_misses_a_full_batch(found):
@@ -108,8 +111,9 @@ def test_a_full_batch_of_32_has_a_full_graph_at_every_length(found, name):
     assert [parts["target"][-1] for parts in lengths] == [[True, 32]] * len(CANDIDATES[name])
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", WITH_GRAPHS)
 def test_target_and_drafter_have_a_full_graph_wherever_the_fixed_length_has(found, name):
+    assert any(had for _, (had, _), _ in batches(found[name]))
     assert lost_graphs(found[name]) == []
 
 
@@ -184,7 +188,7 @@ def test_the_users_limit_wins_over_a_block_drafters_graphs(found):
     assert min(requests for _, _, requests in lost) == 128 // 16 + 1
 
 
-@pytest.mark.parametrize("name", ["no decode graphs", "no graphs"])
+@pytest.mark.parametrize("name", OFF)
 def test_graphs_that_the_user_turned_off_stay_off(found, name):
     assert all_graphs(found[name]["auto"]) == 0
 

@@ -1,17 +1,17 @@
 """What `auto` asks of vLLM, as vLLM's own parser and config read it. No engine starts."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
-from tests.harness import OTHER_VLLM, ROOT, environment
+from draftgate.config.vllm.versions import NEWEST
+from tests.harness import probe
 from tests.tiny import FIVE, checkpoint
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest]
 
 TABLE = "num_speculative_tokens_per_batch_size"
+OWN_TABLE = [[1, 4, 3], [5, 8, 1]]
 CANDIDATES = [0, 1, 3, 7]
 
 
@@ -30,7 +30,7 @@ def case(length="auto", candidates=CANDIDATES, keys=None, options=None, **rest):
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory):
+def found(tmp_path_factory, vllm):
     experts = tmp_path_factory.mktemp("experts")
     config = json.loads((checkpoint("target") / "config.json").read_text())
     config |= {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe"}
@@ -51,15 +51,16 @@ def found(tmp_path_factory):
         "fixed, lowered": case(5, [], per_request=True),
         "left to vllm": case(None, [], keys={"model": str(own)}),
         "no drafter": case(per_request=True) | {"speculation": None},
-        "table": case(keys={TABLE: [[1, 4, 3], [5, 8, 1]]}),
+        "table": case(keys={TABLE: OWN_TABLE}),
         "dense ranks": case(options=parallel),
         "expert ranks": case(options=parallel, configure=False) | {"model": str(experts)},
         "ray ranks": case(options=parallel | {"data_parallel_backend": "ray"}, configure=False),
         "mamba": case(options=graphs, configure=False) | {"model": str(mamba)},
         "one sequence": case(options=graphs | {"max_num_seqs": 1}, configure=False),
         "adaptive": case(keys={"enable_adaptive_verification": True}, configure=False),
+        "prefill": case(keys={"prefill_skip_draft_verification": True}, configure=False),
         "monokernel": case(
-            options={"monokernel": True} if OTHER_VLLM else specialized,
+            options={"monokernel": True} if vllm == NEWEST else specialized,
             per_request=True,
             configure=False,
         ),
@@ -71,12 +72,9 @@ def found(tmp_path_factory):
         ),
         # Last, since they take methods from vLLM.
         "no graph hook": case(options=graphs, gpu=True, older_planner=True, configure=False),
-        "no hook": case(older_scheduler=True, configure=False),
+        "no hook": case(older_client=True, configure=False),
     }
-    command = [sys.executable, "-m", "tests.real.auto_probe", json.dumps(cases)]
-    run = subprocess.run(command, env=environment(), cwd=ROOT, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    return json.loads(run.stdout.splitlines()[-1])
+    return probe("auto_probe", vllm, cases)
 
 
 @pytest.mark.parametrize("name", ["auto", "few sequences"])
@@ -95,17 +93,17 @@ def test_a_note_says_when_there_are_too_few_sequences_for_every_graph(found):
 
 
 @pytest.mark.parametrize("name", ["no graph hook", "ray workers"])
-def test_where_graphs_cannot_be_bounded_the_table_stays_and_a_note_says_so(found, name):
+def test_where_graphs_cannot_be_bounded_the_table_stays_and_a_note_says_so(found, vllm, name):
     assert found[name]["asked"] == found["auto"]["asked"]
     assert found[name]["scheduler"]
-    on_ray = name == "ray workers" and OTHER_VLLM
+    on_ray = name == "ray workers" and vllm == NEWEST
     assert ("start elsewhere" if on_ray else "query_lens") in found[name]["notes"][0]
 
 
 @pytest.mark.parametrize("name", ["cpu", "eager gpu", "gpu"])
-def test_graphs_get_a_note_only_where_they_are_captured_and_unbounded(found, name):
+def test_graphs_get_a_note_only_where_they_are_captured_and_unbounded(found, vllm, name):
     noted = any("graphs" in note for note in found[name]["notes"])
-    assert noted == (name == "gpu" and not OTHER_VLLM)
+    assert noted == (name == "gpu" and vllm != NEWEST)
 
 
 def test_a_fixed_length_installs_nothing(found):
@@ -135,9 +133,10 @@ def test_no_drafter_is_length_0(found):
         ("expert ranks", "deadlock"),
         ("ray ranks", "start elsewhere"),
         ("adaptive", "enable_adaptive_verification"),
+        ("prefill", "prefill_skip_draft_verification"),
         ("monokernel", "monokernel"),
         ("mamba", "Mamba layers"),
-        ("no hook", "dynamic_sd_lookup"),
+        ("no hook", "call_utility_all_async"),
     ],
 )
 def test_where_auto_cannot_apply_the_default_length_is_fixed_and_a_note_says_why(
@@ -145,7 +144,7 @@ def test_where_auto_cannot_apply_the_default_length_is_fixed_and_a_note_says_why
 ):
     assert (found[name]["setting"], found[name]["candidates"]) == (3, [])
     assert found[name]["scheduler"] is None
-    assert name == "table" or TABLE not in found[name]["asked"]
+    assert found[name]["asked"].get(TABLE) == {"table": OWN_TABLE}.get(name)
     assert found[name]["notes"][0].startswith("`auto` does not apply")
     assert reason in found[name]["notes"][0]
 
@@ -158,9 +157,9 @@ def test_a_note_says_when_requests_cannot_lower_their_length_either(found):
     assert "`per_request_length` does not apply" in found["monokernel"]["notes"][1]
 
 
-def test_a_dense_models_ranks_get_auto_only_where_vllm_keeps_the_table(found):
+def test_a_dense_models_ranks_get_auto_only_where_vllm_keeps_the_table(found, vllm):
     ranks = found["dense ranks"]
-    if OTHER_VLLM:
+    if vllm == NEWEST:
         assert set(ranks["lookup"]) == set(CANDIDATES)
     else:
         assert ranks["setting"] == 3

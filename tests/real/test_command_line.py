@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.harness import is_alive, serve, wait_for
+from tests.harness import COLD, is_alive, serve, wait_for
 from tests.tiny import checkpoint, greedy_text
 from tests.unit import mock_hub
 
@@ -46,7 +46,7 @@ def test_a_vllm_serve_line_keeps_its_meaning_and_nothing_survives_sigkill(tmp_pa
         *("--override-generation-config.max_new_tokens", 40, "--disable-log-stats"),
     )
     (tmp_path / "doorman.py").write_text(MIDDLEWARE)
-    env = {"VLLM_API_KEY": "secret", "PYTHONPATH": str(tmp_path)}
+    env = {"VLLM_API_KEY": "secret", "PYTHONPATH": str(tmp_path), **COLD}
     with serve(None, *line, "--middleware", "doorman.check", env=env) as gateway:
         assert gateway.http.get("/v1/models").status_code == 401
         gateway.http.headers["Authorization"] = "Bearer secret"

@@ -1,7 +1,6 @@
 """Each drafter through the gateway on real vLLM. Expected values come from `tests.tiny.oracle`."""
 
 import contextlib
-import functools
 import json
 import threading
 import time
@@ -11,7 +10,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.harness import OTHER_VLLM, Gateway, Metrics, serve, wait_for
+from draftgate.config.vllm.versions import NEWEST, OLDEST, Version
+from draftgate.engine.patches.table import PATCHES
+from tests.harness import Gateway, Metrics, serve, wait_for
+from tests.harness.mode import AS_ON_A_GPU, GPU_VLLM, ON_A_GPU
+from tests.harness.queue import on
 from tests.real import logprobs, verifying
 from tests.real.cycle import Cycle, off
 from tests.tiny import ENGINE, FIVE, Counts, Pair, checkpoint, expected_counts, greedy_text
@@ -29,17 +32,27 @@ LONG = 4000  # tokens: a request that is still running when a test has finished 
 
 DRAFT_MODEL = Pair("draft_model", "target", "draft_model")
 SUFFIX = Pair("suffix", "target")
-STEERED = [
-    *(
-        pytest.param((pair, True), id=method, marks=pytest.mark.latest)
-        for method, pair in FIVE.items()
-    ),
-    pytest.param((DRAFT_MODEL, True), id="draft_model", marks=pytest.mark.latest),
-    pytest.param((SUFFIX, True), id="suffix", marks=pytest.mark.latest_only),
-]
-FIXED = [pytest.param((FIVE["eagle3"], False), id="eagle3-fixed")]
-VERIFIED = [pytest.param((pair, True), id=method) for method, pair in FIVE.items()]
+STEERED = {**FIVE, "draft_model": DRAFT_MODEL, "suffix": SUFFIX}
 NO_CACHE = ("gemma4_mtp", "suffix")
+FIXED = "eagle3-fixed"
+# The newest vLLM's kernels are interpreted, as are DSpark's on the oldest, and each step is dear.
+# So there one drafter of each kind gets every test: with a cache, with a block, and with no cache.
+QUICK = [method for method in STEERED if method not in ("dspark", "suffix")]
+KINDS = ["eagle3", "dflash", "gemma4_mtp"]
+
+
+def engines(oldest=(), newest=(), gpu=False):
+    """Runs a test on those drafters of each vLLM. With `gpu`, a GPU runs it on all five."""
+    if AS_ON_A_GPU:
+        marks = [pytest.mark.gpu] * gpu
+        cases = [on(GPU_VLLM, (GPU_VLLM, name), name=name, marks=marks) for name in FIVE]
+    else:
+        wanted = [(OLDEST, name) for name in oldest] + [(NEWEST, name) for name in newest]
+        cases = [on(vllm, (vllm, name), name=name) for vllm, name in wanted]
+    return pytest.mark.parametrize("served", cases, indirect=True)
+
+
+EVERY = ([*QUICK, "dspark", FIXED], STEERED)
 
 
 @dataclass
@@ -47,6 +60,7 @@ class Served:
     """A gateway, and what its metrics said before and after its first request."""
 
     gateway: Gateway
+    vllm: Version
     method: str
     fresh: Metrics
     after_one: Metrics
@@ -54,11 +68,12 @@ class Served:
     cycle: Cycle
 
 
-@pytest.fixture(scope="module", params=STEERED + FIXED)
+@pytest.fixture(scope="module")
 def served(request, tmp_path_factory):
-    pair, steered = request.param
+    vllm, name = request.param
+    pair = STEERED[name.removesuffix("-fixed")]
     settings = {"num_speculative_tokens": LENGTH}
-    if steered:
+    if name != FIXED:
         settings["candidate_lengths"] = [0, 1, 2, 3]
     if pair is SUFFIX:
         settings |= SUFFIX_SETTINGS
@@ -66,35 +81,30 @@ def served(request, tmp_path_factory):
     model["engine"]["max_model_len"] = 4096
     cycle = Cycle(tmp_path_factory.mktemp("cycle"))
     config = {"server": {"metrics_window": 600}, "models": {NAME: model}}
-    with serve(config, env=cycle.env) as gateway:
+    with serve(config, env=cycle.env, vllm=vllm) as gateway:
         cycle.gateway = gateway
         began = time.monotonic()
         fresh = gateway.metrics()
         with streaming(gateway, PROMPTS[0], TOKENS) as stream:
             stream.join()
         # Long enough for the uncertainty about its start to matter little.
-        time.sleep(max(0.1, began + 3 - time.monotonic()))
+        time.sleep(max(0.1, began + 3 * (name == FIXED) - time.monotonic()))
         asked = time.monotonic()
         after_one = gateway.metrics()
         seconds = (asked - stream.first_text_at, time.monotonic() - began)
-        yield Served(gateway, pair.method, fresh, after_one, seconds, cycle)
+        yield Served(gateway, vllm, pair.method, fresh, after_one, seconds, cycle)
 
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    """What a target does with no drafter, from one start of it."""
-
-    @functools.cache
-    def observe(target):
-        model = {"model": str(checkpoint(target)), "engine": ENGINE, "env": ONE_THREAD}
-        with serve({"models": {NAME: model}}) as gateway:
-            with ThreadPoolExecutor() as pool:
-                texts = list(pool.map(lambda prompt: gateway.text(prompt, TOKENS), PROMPTS))
-            folder = tmp_path_factory.mktemp("prompts")
-            recordings = {raw: verifying.record(gateway, folder, raw) for raw in (False, True)}
-            return SimpleNamespace(texts=texts, metrics=gateway.metrics(), recordings=recordings)
-
-    return observe
+    """What the target does with no drafter. The other two write the same text."""
+    model = {"model": str(checkpoint("target")), "engine": ENGINE, "env": ONE_THREAD}
+    with serve({"models": {NAME: model}}) as gateway:
+        with ThreadPoolExecutor() as pool:
+            texts = list(pool.map(lambda prompt: gateway.text(prompt, TOKENS), PROMPTS))
+        folder = tmp_path_factory.mktemp("prompts")
+        recordings = {raw: verifying.record(gateway, folder, raw) for raw in (False, True)}
+        return SimpleNamespace(texts=texts, metrics=gateway.metrics(), recordings=recordings)
 
 
 class Stream(threading.Thread):
@@ -181,19 +191,37 @@ def steered(served):
     set_length(served.gateway, LENGTH)
 
 
+@engines(*EVERY, gpu=True)
 def test_the_declared_method_serves_on_the_intended_vllm(served):
     model = served.gateway.model()
     assert (model["method"], model["fallback"]) == (served.method, False)
-    assert model["vllm_version"].startswith("0.35." if OTHER_VLLM else "0.32.")
+    assert model["vllm_version"].startswith(served.vllm.name)
     assert not any("next to nothing" in warning.lower() for warning in model["warnings"])
 
 
+@engines(["eagle3"], ["eagle3"], gpu=True)
+def test_it_schedules_asynchronously_and_replays_graphs_only_as_a_gpu_does(served):
+    assert served.cycle.read("config") == [{"async": AS_ON_A_GPU, "graphs": ON_A_GPU}]
+
+
+@engines([*QUICK, "dspark"], STEERED, gpu=True)
+def test_the_patches_that_auto_needs_are_applied_and_none_has_failed(served):
+    states = served.gateway.model()["patches"]
+    assert list(states) == [patch.name for patch in PATCHES]
+    assert [name for name, state in states.items() if state == "failed"] == []
+    assert {states[name] for name in ("control_routes", "length_control")} == {"applied"}
+    assert states["cache_holes"] == ("not needed" if served.method in NO_CACHE else "applied")
+    assert states["graph_sizes"] == ("not needed" if served.vllm.name == "0.32" else "applied")
+
+
+@engines(["dspark", FIXED], ["eagle3"])
 def test_the_interpreter_comes_with_a_warning_that_it_is_slow(served):
-    interpreted = bool(OTHER_VLLM or served.method == "dspark")
+    interpreted = served.vllm != OLDEST or served.method == "dspark"
     warnings = served.gateway.model()["warnings"]
     assert any("interpreter" in w and "slow" in w for w in warnings) == interpreted
 
 
+@engines([FIXED], ["eagle3"])
 def test_canary_traffic_reaches_vllm_but_not_the_draftgate_series(served):
     assert served.fresh.get("vllm:spec_decode_num_drafts_total") > 0
     assert output_tokens(served.fresh) == 0
@@ -202,6 +230,7 @@ def test_canary_traffic_reaches_vllm_but_not_the_draftgate_series(served):
     assert served.fresh.get("draftgate_output_tokens_per_second") == 0
 
 
+@engines(*EVERY, gpu=True)
 def test_acceptance_figures_equal_the_construction(served):
     expected = expected_counts(served.method, PROMPTS[0], TOKENS, LENGTH)
     assert 0 < expected.acceptance_rate < 1 and len(set(expected.position_rates)) > 1
@@ -216,6 +245,7 @@ def test_acceptance_figures_equal_the_construction(served):
     assert rates == pytest.approx(expected.position_rates)
 
 
+@engines([FIXED])
 def test_tokens_per_second_agrees_with_the_clients_clock(served):
     at_least, at_most = served.seconds
     sampling = 0.25  # the gateway keeps a sample of the counters this often
@@ -224,14 +254,17 @@ def test_tokens_per_second_agrees_with_the_clients_clock(served):
     assert TOKENS / (at_most + sampling) <= speed <= TOKENS / at_least
 
 
+@engines([*QUICK, FIXED])
 def test_greedy_text_is_the_targets_own_singly(served):
     assert served.gateway.text(PROMPTS[1], TOKENS) == greedy_text(PROMPTS[1], TOKENS)
 
 
+@engines(*EVERY, gpu=True)
 def test_text_and_acceptance_are_exact_in_a_batch(served):
     assert_batch_is_exact(served)
 
 
+@engines([*QUICK, FIXED], [*KINDS, "dspark"], gpu=True)
 def test_top_k_and_a_json_schema_work_beside_the_drafter(served):
     text = served.gateway.text("hello", 8, temperature=0.8, top_k=5, top_p=0.9)
     assert text == greedy_text("hello", 8)  # the runner-up has a probability below 1e-15
@@ -240,6 +273,7 @@ def test_top_k_and_a_json_schema_work_beside_the_drafter(served):
     assert json.loads(text) == ["pqrs"]
 
 
+@engines([*QUICK, "dspark", FIXED], ["eagle3"])
 def test_named_tokens_get_their_logprobs_and_a_bystander_keeps_its_own(served):
     with logprobs.bystander(served.gateway, NAME, "hello", top=2) as beside:
         found = logprobs.named(served.gateway, NAME, "abc", "ejz")
@@ -251,7 +285,7 @@ def test_named_tokens_get_their_logprobs_and_a_bystander_keeps_its_own(served):
         assert all(-100 < value < -10 for value in values.values())
 
 
-@pytest.mark.parametrize("served", STEERED, indirect=True)
+@engines(QUICK, STEERED)
 def test_drafts_are_exact_from_the_first_step_after_length_zero(steered):
     """DFlash reads the cache entries written at length 0, so it shows any that are missing."""
     gateway, prompt = steered.gateway, PROMPTS[0]
@@ -274,7 +308,7 @@ def test_drafts_are_exact_from_the_first_step_after_length_zero(steered):
     assert stream.text and stream.text == greedy_text(prompt, len(stream.text))
 
 
-@pytest.mark.parametrize("served", STEERED, indirect=True)
+@engines(QUICK, KINDS, gpu=True)
 def test_a_batch_keeps_its_text_while_the_length_cycles_and_acceptance_recovers(steered):
     gateway = steered.gateway
     with contextlib.ExitStack() as stack:
@@ -290,7 +324,7 @@ def test_a_batch_keeps_its_text_while_the_length_cycles_and_acceptance_recovers(
     assert not any(gateway.model()["restarts"].values())
 
 
-@pytest.mark.parametrize("served", STEERED, indirect=True)
+@engines([*QUICK, "dspark"], STEERED, gpu=True)
 def test_length_0_skips_the_drafter_at_once_only_if_it_keeps_no_cache(steered):
     cycle = steered.cycle
     idle_metrics(steered.gateway)
@@ -302,7 +336,7 @@ def test_length_0_skips_the_drafter_at_once_only_if_it_keeps_no_cache(steered):
         cycle.assert_skipped_steps_sample_alike()
 
 
-@pytest.mark.parametrize("served", STEERED[:-1], indirect=True)
+@engines(QUICK, KINDS, gpu=True)
 def test_auto_skips_the_drafter_on_unsuited_traffic_and_drafts_again_on_suited(steered):
     cycle, gateway = steered.cycle, steered.gateway
     idle_metrics(gateway)
@@ -315,7 +349,7 @@ def test_auto_skips_the_drafter_on_unsuited_traffic_and_drafts_again_on_suited(s
             return off(steps[1:] if steered.method in NO_CACHE else steps)
 
         steps, runs = cycle.until(mostly_off, cycle.unsuited)
-        assert len(runs) == sum(step["order"] != "skip" for step in steps) <= 1
+        assert len(runs) == sum(step["action"] != "skip" for step in steps) <= 1
         assert gateway.model()["current_length"] == 0
 
         cycle.until(cycle.drafting, cycle.suited)
@@ -328,24 +362,22 @@ def test_auto_skips_the_drafter_on_unsuited_traffic_and_drafts_again_on_suited(s
     assert not any(gateway.model()["restarts"].values())
 
 
-@pytest.mark.parametrize("served", VERIFIED, indirect=True)
+@engines(FIVE)
 def test_verify_passes_every_scenario_while_it_drafts(steered, alone):
     # Completions and chat report logprobs differently, so the methods share them out.
     raw = steered.method in ("mtp", "dspark")
-    recordings = alone(FIVE[steered.method].target).recordings[raw]
+    recordings = alone.recordings[raw]
     idle_metrics(steered.gateway)
     set_length(steered.gateway, "auto")
     verifying.assert_passed_while_drafting(verifying.replay(steered.gateway, recordings))
     assert steered.gateway.model()["drafter"] == steered.method
 
 
-@pytest.mark.parametrize("target", sorted({pair.target for pair in FIVE.values()}))
-def test_each_target_alone_writes_the_expected_text(alone, target):
-    assert alone(target).texts == [greedy_text(prompt, TOKENS) for prompt in PROMPTS]
-    assert alone(target).metrics.get("draftgate_acceptance_rate") is None
+def test_the_target_alone_writes_the_expected_text(alone):
+    assert alone.texts == [greedy_text(prompt, TOKENS) for prompt in PROMPTS]
+    assert alone.metrics.get("draftgate_acceptance_rate") is None
 
 
-@pytest.mark.latest
 def test_a_drafter_that_predicts_nothing_serves_with_a_warning():
     model = Pair("eagle3", "target", "useless").model(num_speculative_tokens=LENGTH)
     with serve({"models": {NAME: model}}) as gateway:
@@ -356,11 +388,9 @@ def test_a_drafter_that_predicts_nothing_serves_with_a_warning():
         assert gateway.metrics().get("draftgate_acceptance_rate") == 0
 
 
-@pytest.mark.latest
 def test_dspark_without_the_interpreter_is_refused_with_the_reason():
     model = FIVE["dspark"].model() | {"env": {}}
-    without = {"DRAFTGATE_TRITON_INTERPRETER": ""}
-    with serve({"models": {NAME: model}}, env=without, wait=None) as gateway:
+    with serve({"models": {NAME: model}}, wait=None) as gateway:
         assert gateway.process.wait(timeout=300) == 1
         assert "DSpark needs vLLM's Model Runner V2" in gateway.log
         assert "DRAFTGATE_TRITON_INTERPRETER=1" in gateway.log

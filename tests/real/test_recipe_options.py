@@ -1,20 +1,14 @@
-"""vLLM 0.35's own parser and validators, on what each recipe's config gives an engine."""
-
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""The newest vLLM's own parser and validators, on what each recipe's config gives an engine."""
 
 import pytest
 import yaml
 
-import draftgate
 from draftgate.config.schema import Config
-from draftgate.drafters import recipe_text, recipes
 from draftgate.drafters.plan import plan_drafter
+from draftgate.drafters.recipes import catalog, text
+from tests.harness import probe
 
-pytestmark = [pytest.mark.vllm, pytest.mark.latest, pytest.mark.latest_only]
+pytestmark = [pytest.mark.vllm, pytest.mark.latest_only]
 
 SOUND = {"model": "org/model", "engine": {}, "env": {}, "speculative": {"method": "mtp"}}
 SPOILED = {
@@ -29,8 +23,8 @@ SPOILED = {
 
 
 def published_engines():
-    for recipe in recipes.every():
-        config = Config.model_validate(yaml.safe_load(recipe_text.config(recipe)))
+    for recipe in catalog.every():
+        config = Config.model_validate(yaml.safe_load(text.config(recipe)))
         model = config.models[recipe.target]
         for drafter in model.drafters:
             plan = plan_drafter("m", model, drafter)
@@ -42,31 +36,13 @@ def published_engines():
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    rig = os.environ.get("DRAFTGATE_TEST_VLLM")
-    if not rig:
-        pytest.skip("needs vLLM 0.35: run `make test-latest`")
+def outcomes(tmp_path_factory, vllm):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("cache")))
         engines = dict(published_engines()) | {k: SOUND | v for k, v in SPOILED.items()}
-    site = Path(draftgate.__file__).parent / "engine" / "site"
-    env = {
-        "PYTHONPATH": os.pathsep.join([str(Path(rig).resolve()), str(site)]),
-        "DRAFTGATE_TRITON_INTERPRETER": "1",
-        "HF_HUB_OFFLINE": "1",
-    }
-    done = subprocess.run(
-        [sys.executable, Path(__file__).with_name("recipe_probe.py")],
-        input=json.dumps(engines | {"sound": SOUND}),
-        env=os.environ | env,
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert done.returncode == 0, done.stderr
-    answer = json.loads(done.stdout.splitlines()[-1])
-    assert answer["version"].startswith("0.35.")
+    answer = probe("recipe_probe", vllm, engines | {"sound": SOUND})
+    assert answer["version"].startswith(vllm.release)
     return answer["outcomes"]
 
 

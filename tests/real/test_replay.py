@@ -12,10 +12,10 @@ import yaml
 from safetensors.numpy import save_file
 
 from draftgate.config.validate import validate
+from draftgate.measuring.client import connect
+from draftgate.measuring.requests import Defaults, screen
+from draftgate.prompts.sample import audience_of, load_sample
 from draftgate.tuning.results import read_results
-from draftgate.workloads.client import connect
-from draftgate.workloads.prompts import audience_of, load_sample
-from draftgate.workloads.traffic import Defaults, screen
 from tests.harness import ADMIN_KEY, environment, serve, wait_for
 from tests.tiny import ALPHABET, Pair, greedy_text
 from tests.tiny.weights import CONSTANT, HIDDEN
@@ -100,7 +100,7 @@ def tune(folder, config, *flags):
 
 
 @pytest.fixture(scope="module")
-def config(tmp_path_factory):
+def config(tmp_path_factory, vllm):
     model = Pair("ngram", "target").model()
     model["capture"] = str(tmp_path_factory.mktemp("traffic"))
     model["engine"] |= {
@@ -116,7 +116,7 @@ def config(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def replayed(config):
+def replayed(config, vllm):
     """By request, its prompt's length as the client was told it, and its replay."""
     model = validate(config).models["m"]
 
@@ -126,7 +126,7 @@ def replayed(config):
             requests = (await screen(client, prompts, Defaults())).requests(prompts, Defaults())
             return [(r, await client.generate(r.body, logprobs=False)) for r in requests]
 
-    with serve(config) as gateway:
+    with serve(config, vllm=vllm) as gateway:
         lengths = {}
         for tokens, (route, body) in REQUESTS.items():
             answer = gateway.http.post(f"/v1/{route}", json={"model": "m", **body})
@@ -138,7 +138,7 @@ def replayed(config):
             lengths[tokens] = usage.get("prompt_tokens") or usage["input_tokens"] + cached
         wait_for(lambda: gateway.model()["capture"]["captured"] == len(REQUESTS))
         with pytest.MonkeyPatch.context() as patch:
-            for name, value in environment().items():
+            for name, value in environment(vllm).items():
                 patch.setenv(name, value)
             sample = load_sample(Path(model.capture.dir), audience_of("m", model))
         kept = {file: file.read_bytes() for file in Path(model.capture.dir).iterdir()}
@@ -191,7 +191,7 @@ def test_tune_runs_the_folder_with_its_adapter_and_tools_and_captures_nothing(
 
 
 @pytest.mark.latest_only
-def test_suffix_drafts_from_the_marked_requests_and_never_from_a_measured_one():
+def test_suffix_drafts_from_the_marked_requests_and_never_from_a_measured_one(vllm):
     def accepted(prompt, **mark):
         before = gateway.metrics().get("draftgate_accepted_tokens_total")
         assert gateway.text(prompt, 10, **mark) == greedy_text(prompt, 10)
@@ -199,7 +199,7 @@ def test_suffix_drafts_from_the_marked_requests_and_never_from_a_measured_one():
 
     model = Pair("suffix", "target").model(num_speculative_tokens=3)
     model["env"]["DRAFTGATE_SUFFIX_SELECTIVE"] = "1"
-    with serve({"models": {"m": model}}) as gateway:
+    with serve({"models": {"m": model}}, vllm=vllm) as gateway:
         assert [accepted(ALPHABET[0]) for _ in range(2)] == [0, 0]
         assert accepted(ALPHABET[0], request_id="remember-0") == 0
         assert accepted(ALPHABET[0]) >= 4

@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from draftgate.gateway.route_classes import is_classed
+from draftgate.config.vllm.versions import OLDEST
 from draftgate.messages.launch import ABILITIES_ROUTE
-from tests.harness import OTHER_VLLM, ROOT, serve, wait_for
-from tests.published import download
+from tests.harness import ROOT, serve, wait_for
+from tests.harness.published import download
+from tests.harness.routes import is_classed
 from tests.real.test_replay import stuttering_adapter
 from tests.tiny import Pair, greedy_text
 from tests.tiny.pairs import ONE_THREAD
@@ -27,7 +28,7 @@ SMALL = {"env": ONE_THREAD, "engine": {"kv_cache_memory_bytes": 2**27}, "stall_t
 
 
 @pytest.fixture(scope="module")
-def gateway():
+def gateway(vllm):
     chat = Pair("ngram", "target").model() | {"stall_timeout": 4}
     chat["env"] = chat["env"] | {f"VLLM_{name}": "1" for name in SWITCHES}
     chat["engine"] = chat["engine"] | {f"enable_{flag}": True for flag in FLAGS}
@@ -36,13 +37,13 @@ def gateway():
         "chat": chat,
         "embedder": {"model": download("sentence-transformers/all-MiniLM-L6-v2"), **SMALL},
     }
-    if not OTHER_VLLM:
+    if vllm == OLDEST:
         models["listener"] = {
             "model": download("openai/whisper-tiny"),
             **SMALL,
             "stall_timeout": 60,
         }
-    with serve({"models": models}, "--engine-log", "auto") as gateway:
+    with serve({"models": models}, "--engine-log", "auto", vllm=vllm) as gateway:
         assert {gateway.model(name)["state"] for name in models} == {"ready"}, gateway.log[-3000:]
         yield gateway
 
@@ -76,7 +77,7 @@ def test_an_embedding_model_sits_beside_a_chat_model(gateway):
 
 def test_helm_test_takes_every_kind_of_model(gateway):
     script = ROOT / "helm/draftgate/files/completion.py"
-    names = ["chat", "embedder", *(["listener"] * (not OTHER_VLLM))]
+    names = ["chat", "embedder", "listener"]
     said = subprocess.check_output([sys.executable, script, gateway.url, *names], text=True)
     answers = [repr(greedy_text("Hello", 16)), "answers", "answers"]
     assert said.splitlines() == [f"{n}: {a}" for n, a in zip(names, answers, strict=False)]
@@ -105,7 +106,7 @@ def test_speech_is_transcribed_from_a_form(gateway):
 
 
 @pytest.mark.latest
-def test_the_flags_that_add_routes_work(gateway):
+def test_the_flags_that_add_routes_work(gateway, vllm):
     def get(route):
         return gateway.http.get(route, params={"model": "chat"}).raise_for_status()
 
@@ -113,6 +114,8 @@ def test_the_flags_that_add_routes_work(gateway):
     assert get("/load").json() == {"server_load": 0}
     assert "/engine/openapi.json" in get("/docs").text
     assert "/v1/completions" in get("/engine/openapi.json").json()["paths"]
+    fingerprint = gateway.http.get("/inference/v1/render_fingerprint", params={"model": "chat"})
+    assert ("route_not_offered" in fingerprint.text) == (vllm == OLDEST)
     sampling = {"max_tokens": 3, "temperature": 0}
     tokens = post(gateway, "/tokenize", model="chat", prompt="abc")["tokens"]
     answer = post(

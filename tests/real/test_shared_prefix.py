@@ -8,7 +8,8 @@ from collections import Counter
 
 import pytest
 
-from tests.harness import OTHER_VLLM, serve, wait_for
+from draftgate.config.vllm.versions import NEWEST, OLDEST
+from tests.harness import serve, wait_for
 from tests.real.cycle import KEEP_ASYNC, TOKENS, Cycle, off
 from tests.tiny import ALPHABET, Pair, expected_counts, greedy_text
 
@@ -17,18 +18,21 @@ pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest]
 PREFIX = 440
 """Tokens. An answer's drafts are read from a cached block of it, and not from its last."""
 LENGTH = 3
-RANKS = 1 if OTHER_VLLM else 2  # Triton's interpreter cannot run 0.35 on two.
+RANKS = {OLDEST: 2, NEWEST: 1}  # Triton's interpreter cannot run on two.
 STARTS = itertools.cycle(ALPHABET)
 
 
 @pytest.fixture(scope="module")
-def cycle(tmp_path_factory):
+def cycle(tmp_path_factory, vllm):
     cycle = Cycle(tmp_path_factory.mktemp("cycle"), KEEP_ASYNC)
     model = Pair("eagle3", "target", "far_eagle3").model(candidate_lengths=[0, 1, LENGTH])
-    model["engine"] |= {"tensor_parallel_size": RANKS, "distributed_executor_backend": "mp"}
+    model["engine"] |= {"tensor_parallel_size": RANKS[vllm], "distributed_executor_backend": "mp"}
     loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     model["env"] |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", **loopback}
-    with cycle.switch("settles"), serve({"models": {"m": model}}, env=cycle.env) as cycle.gateway:
+    with (
+        cycle.switch("settles"),
+        serve({"models": {"m": model}}, env=cycle.env, vllm=vllm) as cycle.gateway,
+    ):
         yield cycle
 
 
@@ -75,7 +79,7 @@ def test_holes_in_a_cached_prefix_lower_acceptance_until_one_request_has_mended_
     assert [(share, prefills(steps)) for share, steps in after] == [(1, 1), (1, 0)]
 
 
-def test_a_trial_mends_a_shared_prefix_once_and_drafting_resumes_with_no_other_loss(cycle):
+def test_a_trial_mends_a_shared_prefix_once_and_drafting_resumes_with_no_other_loss(cycle, vllm):
     bystander = new_prefix()
     assert acceptance(cycle, bystander)[0] == 1
     cycle.select("auto")
@@ -90,8 +94,8 @@ def test_a_trial_mends_a_shared_prefix_once_and_drafting_resumes_with_no_other_l
 
     steps, runs = cycle.watch(lambda: cycle.until(cycle.drafting, together))
     assert prefills(steps) == 1
-    ran = sum(step["order"] != "skip" for step in steps)
-    assert list(Counter(runs).values()) == [ran] * RANKS  # All ranks, in the same steps.
+    ran = sum(step["action"] != "skip" for step in steps)
+    assert list(Counter(runs).values()) == [ran] * RANKS[vllm]  # All ranks, in the same steps.
     for cached in (prefix, bystander):
         share, steps = acceptance(cycle, cached)
         assert (share, prefills(steps)) == (1, 0)

@@ -8,7 +8,7 @@ import pytest
 from benchmarks.common import MODEL
 from benchmarks.prompts import CHAT, CODE_EDIT
 from tests.harness import serve, wait_for
-from tests.published import download
+from tests.harness.published import download
 
 pytestmark = pytest.mark.vllm
 

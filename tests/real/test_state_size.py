@@ -1,16 +1,12 @@
 """`check`'s size of a recurrent state, against vLLM's own model classes. No engine starts."""
 
 import itertools
-import json
-import os
-import subprocess
-import sys
 
 import pytest
 
-from draftgate.drafters.checkpoint import Settings
-from draftgate.drafters.footprint import Footprint
-from tests.harness import ROOT, environment
+from draftgate.drafters.checkpoints.checkpoint import Settings
+from draftgate.drafters.checks.memory import Footprint
+from tests.harness import probe
 from tests.unit.checkpoints import DELTA_NET, GRANITE, KIMI, NEMOTRON, TEXT, without
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest]
@@ -34,23 +30,11 @@ ENGINES = [
 ]
 
 
-def test_a_state_is_as_large_as_vllm_makes_it():
+def test_a_state_is_as_large_as_vllm_makes_it(vllm):
     cases, ours = [], []
     for (name, family, layers), engine, length in itertools.product(TARGETS, ENGINES, (0, 3, 15)):
         cases.append((name, TEXT | family, engine, length))
         ours.append(Footprint(Settings(TEXT | family), engine).state_bytes(length) / layers)
-    env = environment()
-    site = str(ROOT / "app/draftgate/engine/site")
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), site]))
-    done = subprocess.run(
-        [sys.executable, ROOT / "tests/real/state_probe.py"],
-        input=json.dumps(cases),
-        env=env,
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert done.returncode == 0, done.stderr
-    theirs = json.loads(done.stdout.splitlines()[-1])
+    theirs = probe("state_probe", vllm, cases)
     compared = zip(cases, ours, theirs, strict=True)
     assert [(case[0], *case[2:], a, b) for case, a, b in compared if a != b] == []

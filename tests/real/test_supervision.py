@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from tests.harness import is_alive, serve, wait_for
+from tests.harness.mode import AS_ON_A_GPU
 from tests.tiny import CHAT_PROMPT_END, ENGINE, checkpoint, greedy_text
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
@@ -18,15 +19,17 @@ CHAT = {"model": "m", "messages": [{"role": "user", "content": "hi"}], "temperat
 
 
 @pytest.fixture(scope="module")
-def gateway():
+def gateway(vllm):
     drafters = {
         "lookup": {"method": "ngram", "num_speculative_tokens": 1},
         "small": {"model": str(checkpoint("draft_model")), "num_speculative_tokens": 1},
         "broken": {"model": str(checkpoint("wrong_width")), "num_speculative_tokens": 2},
     }
     model = {"model": str(checkpoint("target")), "drafters": drafters, "engine": ENGINE}
-    config = {"models": {"m": {**model, "stall_timeout": 8, "max_restarts": 9}}}
-    with serve(config, "--skip-check", "--shutdown-timeout", 300) as gateway:
+    config = {
+        "models": {"m": {**model, "stall_timeout": 60 if AS_ON_A_GPU else 8, "max_restarts": 9}}
+    }
+    with serve(config, "--skip-check", "--shutdown-timeout", 300, vllm=vllm) as gateway:
         yield gateway
 
 
@@ -58,18 +61,24 @@ def answered(gateway, status):
     return sum(gateway.metrics().values("draftgate_requests_total", status=status))
 
 
-@pytest.mark.parametrize(
-    ("victim", "blow", "reason"),
-    [
-        ("core", signal.SIGKILL, "crash"),
-        ("core", signal.SIGSTOP, "stall"),
-        ("engine", signal.SIGKILL, "crash"),
-    ],
-)
-def test_a_fault_ends_streams_with_an_error_and_the_rest_are_answered(
-    gateway, victim, blow, reason
-):
-    before, core, [engine] = gateway.model()["restarts"], gateway.engine_core(), gateway.engines()
+def test_a_fault_ends_streams_with_an_error_and_the_rest_are_answered(gateway):
+    assert_survives(gateway, "core", signal.SIGKILL, "crash", "EngineCore died")
+    assert_survives(gateway, "core", signal.SIGSTOP, "stall", "no progress within stall_timeout")
+    assert_survives(gateway, "engine", signal.SIGKILL, "crash", "got signal 9, SIGKILL")
+    # The same stream was in the engine at each fault, as one that caused them would be.
+    with pytest.raises(openai.BadRequestError, match="quarantine_seconds"):
+        stream(gateway, 900)
+
+
+def test_a_signal_from_somebody_else_is_named_as_the_cause(gateway):
+    gateway.engine_core().parent().terminate()
+    wait_for(lambda: "got SIGTERM or SIGINT, and not from" in gateway.model()["last_error"], 60)
+    assert gateway.text("a", 10) == greedy_text("a", 10)
+
+
+def assert_survives(gateway, victim, blow, reason, cause):
+    before, core = gateway.model()["restarts"], gateway.engine_core()
+    engine = core.parent()
     failures = answered(gateway, 502)
     under_way = stream(gateway, 900)
     core.send_signal(signal.SIGSTOP)  # So that both requests are still open when the blow comes.
@@ -83,16 +92,13 @@ def test_a_fault_ends_streams_with_an_error_and_the_rest_are_answered(
         assert not isinstance(raised.value, openai.APIConnectionError)
         assert unanswered.result() == greedy_text("a", 10)
     assert gateway.model()["restarts"] == {**before, reason: before[reason] + 1}
-    assert "status 0" not in gateway.model()["last_error"]
+    assert cause in gateway.model()["last_error"]
     assert not is_alive(core)
     assert not is_alive(engine)
     assert answered(gateway, 502) == failures + 1
-    # The same stream is in the engine at each fault, as one that caused them would be.
-    if sum(before.values()) == 2:
-        with pytest.raises(openai.BadRequestError, match="quarantine_seconds"):
-            stream(gateway, 900)
 
 
+@pytest.mark.gpu
 def test_no_request_fails_in_a_swap_under_load(gateway):
     swapped = threading.Event()
 

@@ -13,8 +13,9 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
+from draftgate.config.vllm.versions import OLDEST
 from draftgate.messages.training import Job, Learning
-from draftgate.supervisor.job import run_module
+from draftgate.processes.job import run_module
 from draftgate.training.workspace import Record
 from draftgate.tuning.results import read_results
 from tests.harness import environment, serve, wait_for
@@ -30,14 +31,14 @@ MODEL = {key: value for key, value in FIVE["eagle3"].model().items() if key != "
 
 
 class Training:
-    def __init__(self, folder, model, *flags):
+    def __init__(self, folder, model, *flags, vllm=OLDEST):
         self.out = folder / "out"
         other = {"model": str(checkpoint("soft_target")), "aliases": ["kept"]}
         (folder / "mine.yaml").write_text(yaml.safe_dump({"models": {"m": model, "other": other}}))
         (folder / "prompts.txt").write_text("\n".join(PROMPTS))
         words = "-m draftgate train --config mine.yaml --only m --prompts prompts.txt --out out"
         self._command = [sys.executable, *words.split(), *BRIEF.split(), *map(str, flags)]
-        self._settings = {"cwd": folder, "env": environment(), "text": True}
+        self._settings = {"cwd": folder, "env": environment(vllm), "text": True}
 
     def interrupt(self, when):
         with subprocess.Popen(self._command, stderr=subprocess.PIPE, **self._settings) as process:
@@ -61,16 +62,16 @@ class Training:
 
 
 @pytest.fixture(scope="module")
-def eagle(tmp_path_factory):
+def eagle(tmp_path_factory, vllm):
     """From captured traffic, and interrupted while it trains."""
     folder = tmp_path_factory.mktemp("eagle")
-    with serve({"models": {"m": MODEL}}, "--capture-dir", folder / "traffic") as gateway:
+    with serve({"models": {"m": MODEL}}, "--capture-dir", folder / "traffic", vllm=vllm) as gateway:
         gateway.complete(PROMPTS[:40] * 2, TOKENS)
         # A stop string ends a request outside the engine's core.
         gateway.complete(PROMPTS[40:], TOKENS, stop=["mn"])
         wait_for(lambda: gateway.model()["capture"]["captured"] == 2)
     model = MODEL | {"drafter": "ngram", "capture": str(folder / "traffic")}
-    training = Training(folder, model, "--prompts", "traffic", "--passes", 25)
+    training = Training(folder, model, "--prompts", "traffic", "--passes", 25, vllm=vllm)
     work = training.out / "work"
     said = training.interrupt(lambda: any(work.glob("trainer/checkpoints/[4-9]")))
     samples = [load_file(file) for file in work.glob("samples/*.safetensors")]
@@ -80,6 +81,7 @@ def eagle(tmp_path_factory):
     return SimpleNamespace(said=said, samples=samples, mode=mode, **vars(training.finish()))
 
 
+@pytest.mark.gpu
 def test_each_stored_state_is_that_of_its_token_and_the_mask_covers_the_answer(eagle):
     # The target's layers change nothing, so every one gives the token's embedding.
     table = torch.tensor(embedding()).bfloat16()
@@ -96,6 +98,7 @@ def test_no_prompt_that_is_trained_on_is_judged(eagle):
     assert eagle.results.workload.prompts == 16
 
 
+@pytest.mark.gpu
 def test_acceptance_rose_and_vllm_confirms_it_against_the_present_drafter(eagle):
     assert eagle.curve[0].accepted_length < 1.5 and eagle.served.mean_accepted_length > 3.5
     assert [arm.name for arm in eagle.results.arms] == ["none", "ngram", "trained"]
@@ -155,15 +158,16 @@ def test_a_head_of_another_format_keeps_what_it_knows_and_the_clock_ends_its_tra
     )
     (tmp_path / "job.json").write_text(job.model_dump_json())
     words = ["draftgate.training.trainer", "train", str(tmp_path / "job.json")]
-    run_module(words, MODEL["env"], tmp_path / "log")
+    run_module(words, environment(), tmp_path / "log")
     learning = Learning.model_validate_json((tmp_path / "progress.json").read_text())
     assert [point.step for point in learning.curve] == [0, 1]
     assert learning.curve[0].positions[0] > 0.5
 
 
-@pytest.mark.latest
-def test_dflash_learns(tmp_path):
-    run = Training(tmp_path, MODEL, "--method", "dflash", "--passes", 35).finish()
+@pytest.mark.gpu
+@pytest.mark.latest_only
+def test_dflash_learns(tmp_path, vllm):
+    run = Training(tmp_path, MODEL, "--method", "dflash", "--passes", 35, vllm=vllm).finish()
     assert run.curve[0].accepted_length < 1.5 and run.served.mean_accepted_length > 3
 
 

@@ -6,12 +6,14 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from statistics import geometric_mean
 from types import SimpleNamespace
 
 import pytest
 import yaml
 
+from draftgate.config.vllm.versions import OLDEST
 from draftgate.tuning.results import read_results
 from tests.harness import environment, serve, wait_for
 from tests.tiny import FIVE, checkpoint, expected_counts, greedy_text
@@ -151,7 +153,8 @@ def test_settings_that_vllm_refuses_beside_a_drafter_are_left_out_for_every_arm(
 def test_the_results_name_the_software_and_the_options_that_differ(run):
     stored = json.loads((run.out / "results.json").read_text())
     assert stored["format_version"] == 1
-    assert stored["software"]["vllm"].startswith("0.")
+    assert stored["software"]["vllm"] == f"{OLDEST.release}+cpu"
+    assert stored["software"]["torch"] == metadata.version("torch")
     change = {"option": "engine.max_num_seqs", "baseline": 16, "value": 8}
     assert change in stored["arms"][2]["changes"]
     assert "engine.max_num_seqs: 8" in (run.out / "report.html").read_text()
@@ -217,7 +220,7 @@ def test_the_written_config_is_reloaded_under_traffic_and_keeps_the_other_models
 
 
 @pytest.mark.latest_only
-def test_a_lossy_drafter_is_ruled_out_however_much_it_accepts(tmp_path):
+def test_a_lossy_drafter_is_ruled_out_however_much_it_accepts(tmp_path, vllm):
     lossy = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [1.0, 1.0]}
     config = {"models": {"tiny": FIVE["eagle3"].model(**lossy)}}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
@@ -226,7 +229,9 @@ def test_a_lossy_drafter_is_ruled_out_however_much_it_accepts(tmp_path):
         "--repeats 2 --max-tokens 8 --seconds 0.1"
     )
     command = [sys.executable, *words.split()]
-    done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
+    done = subprocess.run(
+        command, cwd=tmp_path, env=environment(vllm), capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert "eagle3 failed the output check" in done.stdout
     results = read_results(tmp_path / "out" / "results.json")

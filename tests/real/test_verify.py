@@ -15,16 +15,18 @@ from tests.tiny.oracle import HOLES
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 
-def verify(folder, model, *flags):
+def verify(vllm, folder, model, *flags):
     (folder / "config.yaml").write_text(yaml.safe_dump({"models": {"tiny": model}}))
     (folder / "prompts.txt").write_text(PROMPTS)
     words = "-m draftgate verify --config config.yaml --prompts prompts.txt --concurrency 2"
     command = [sys.executable, *words.split(), "--max-tokens", str(MAX_TOKENS), *flags]
-    return subprocess.run(command, cwd=folder, env=environment(), capture_output=True, text=True)
+    return subprocess.run(
+        command, cwd=folder, env=environment(vllm), capture_output=True, text=True
+    )
 
 
-def test_a_drafter_that_keeps_the_output_passes(tmp_path):
-    done = verify(tmp_path, FIVE["mtp"].model(candidate_lengths=[0, 3]), "--json", "--raw")
+def test_a_drafter_that_keeps_the_output_passes(tmp_path, vllm):
+    done = verify(vllm, tmp_path, FIVE["mtp"].model(candidate_lengths=[0, 3]), "--json", "--raw")
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads(done.stdout)
     assert found["drafter"] == "mtp"
@@ -32,9 +34,9 @@ def test_a_drafter_that_keeps_the_output_passes(tmp_path):
 
 
 @pytest.mark.latest_only
-def test_a_verifier_that_accepts_wrong_tokens_fails_at_the_first_of_them(tmp_path):
+def test_a_verifier_that_accepts_wrong_tokens_fails_at_the_first_of_them(tmp_path, vllm):
     lossy = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [1.0, 1.0]}
-    done = verify(tmp_path, FIVE["eagle3"].model(num_speculative_tokens=2, **lossy))
+    done = verify(vllm, tmp_path, FIVE["eagle3"].model(num_speculative_tokens=2, **lossy))
     assert done.returncode == 1, done.stdout + done.stderr
     assert "FAILED" in done.stdout
     # The prefill gives token 0. Each step then gives two drafted tokens and one of the target's.

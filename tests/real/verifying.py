@@ -2,10 +2,10 @@
 
 import asyncio
 
-from draftgate.tuning import verification
-from draftgate.workloads.client import connect
-from draftgate.workloads.prompts import load_sample
-from draftgate.workloads.traffic import Defaults, screen
+from draftgate.measuring import verification
+from draftgate.measuring.client import connect
+from draftgate.measuring.requests import Defaults, screen
+from draftgate.prompts.sample import load_sample
 from tests.harness import ADMIN_KEY
 
 PROMPTS = "one a\ntwo n\n"

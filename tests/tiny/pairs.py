@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from tests.harness.mode import AS_ON_A_GPU, ON_A_GPU
+
 from .store import checkpoint
 
-INTERPRETER = {"DRAFTGATE_TRITON_INTERPRETER": "1"}
+INTERPRETER = {} if ON_A_GPU else {"DRAFTGATE_TRITON_INTERPRETER": "1"}
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # at this size, more threads only wait for each other
 
 # vLLM options under which a tiny model starts quickly and takes little memory.
@@ -16,6 +18,10 @@ ENGINE = {
     "max_num_batched_tokens": 1024,
     "kv_cache_memory_bytes": 2**28,
 }
+if AS_ON_A_GPU:  # As its users run it. vLLM turns async scheduling on by itself there.
+    ENGINE |= {"dtype": "bfloat16", "enforce_eager": not ON_A_GPU}
+if ON_A_GPU:
+    ENGINE["gpu_memory_utilization"] = 0.2  # Or it would want nearly all of the GPU free.
 
 
 @dataclass(frozen=True)

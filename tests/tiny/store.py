@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import tempfile
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from .models import BUILDERS
 
 HERE = Path(__file__).resolve().parent
 SOURCE = b"".join(path.read_bytes() for path in sorted(HERE.glob("*.py")))
-CACHE = HERE.parents[1] / ".cache" / "tiny" / hashlib.sha256(SOURCE).hexdigest()[:12]
+_FOLDER = Path(os.environ.get("TEST_CHECKPOINTS") or HERE.parents[1] / ".cache" / "tiny")
+CACHE = _FOLDER / hashlib.sha256(SOURCE).hexdigest()[:12]
 
 
 def checkpoint(name):

@@ -136,4 +136,4 @@ def only(result, level):
 
 
 def as_if_installed(monkeypatch, version):
-    monkeypatch.setattr("draftgate.config.facts._installed", lambda _: version)
+    monkeypatch.setattr("draftgate.config.vllm.facts.vllm_version", lambda _: version or "")

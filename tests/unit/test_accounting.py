@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftgate.speculation.counters import Counters
-from draftgate.supervisor import canary
-from draftgate.supervisor.ledger import Labels, Ledger
+from draftgate.supervisor.counts import Labels, Ledger
+from draftgate.supervisor.engine import canary
 
 proposals = st.integers(1, 5).flatmap(lambda k: st.tuples(st.just(k), st.integers(0, k)))
 

@@ -1,14 +1,15 @@
 import json
 import tracemalloc
+from math import inf
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from draftgate.config.schema import Server
-from draftgate.gateway import scan
-from draftgate.gateway.body import deeper_than, inspect
-from draftgate.gateway.routing import with_model
+from draftgate.gateway.body import json_limits
+from draftgate.gateway.body.read import inspect
+from draftgate.gateway.relay.routing import with_model
 
 texts = st.text('[]{},:"\\a\n', max_size=6)
 values = st.recursive(
@@ -25,7 +26,8 @@ def depth(value):
 
 @given(values, st.integers(0, 5), st.integers(1, 20))
 def test_depth_is_that_of_the_parsed_value_however_the_text_is_cut(value, limit, piece):
-    assert deeper_than(json.dumps(value).encode(), limit, piece) == (depth(value) > limit)
+    found = json_limits.excess(json.dumps(value).encode(), limit, inf, piece)
+    assert found == ("depth" if depth(value) > limit else None)
 
 
 @given(st.dictionaries(texts | st.just("model"), values), st.text(), st.sampled_from([None, 1]))
@@ -35,7 +37,7 @@ def test_adding_the_model_changes_nothing_else(body, name, indent):
 
 
 def test_what_vllm_reads_is_not_refused():
-    assert inspect(b'{"model": "m", "prompt": "\\ud83d", "top_p": NaN}', 5)[1].model == "m"
+    assert inspect(b'{"model": "m", "prompt": "\\ud83d", "top_p": NaN}', 5, inf)[1].model == "m"
 
 
 def count(value):
@@ -47,19 +49,19 @@ def count(value):
 @given(values, st.integers(1, 20))
 def test_the_limit_on_values_is_exact_however_the_text_is_cut(value, piece):
     text = json.dumps(value).encode()
-    assert scan.excess(text, 99, count(value), piece) is None
-    assert scan.excess(text, 99, count(value) - 1, piece) == "values"
+    assert json_limits.excess(text, 99, count(value), piece) is None
+    assert json_limits.excess(text, 99, count(value) - 1, piece) == "values"
 
 
 @given(st.lists(values, min_size=1), st.integers(1, 20))
 def test_an_arrays_items_are_counted_however_the_text_is_cut(value, piece):
-    assert scan.items(json.dumps(value).encode(), piece) == len(value)
+    assert json_limits.items(json.dumps(value).encode(), piece) == len(value)
 
 
 @pytest.mark.parametrize("name", ["NaN", "to-Infinity", "\U0001f600", "\ud83d"])
 def test_a_name_is_read_as_sent_beside_what_only_vllm_parses(name):
     body = json.dumps({"x": ["[ ]", float("nan"), -float("inf"), "\udc00"], "model": name})
-    assert inspect(body.encode(), 5)[1].model == name
+    assert inspect(body.encode(), 5, inf)[1].model == name
 
 
 @pytest.mark.parametrize("ending", ["0", "NaN"])
@@ -68,7 +70,7 @@ def test_no_large_value_is_built(field, ending):
     many = f'{{"x": [{"[]," * 300_000}{ending}], "num_speculative_tokens": 3}}'
     body = f'{{"{field}": {many}}}'.encode()
     tracemalloc.start()
-    _, peek = inspect(body, 5)
+    _, peek = inspect(body, 5, inf)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 5 * len(body)

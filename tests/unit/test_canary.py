@@ -5,7 +5,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from draftgate.supervisor import canary
+from draftgate.supervisor.engine import canary
 
 
 @pytest.mark.parametrize("status", [200, 400, 500])
@@ -20,7 +20,7 @@ def test_the_canary_asks_for_logprobs_but_a_model_can_start_without_them(status)
         app = web.Application()
         app.router.add_post("/{route:.*}", answer)
         async with TestServer(app) as engine, aiohttp.ClientSession(engine.make_url("")) as session:
-            await canary.run(session)
+            await canary.run(session, ("generate",))
 
     asyncio.run(run())
     assert sum("logprobs" in body for body in bodies) == 1

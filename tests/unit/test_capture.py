@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import random
 import resource
 import signal
 import threading
@@ -12,15 +13,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from draftgate.capture.files import CaptureFiles
+from draftgate.capture.recorder import Recorder
+from draftgate.capture.records import CHAT, COMPLETIONS, MESSAGES, RESPONSES, to_line
 from draftgate.config.load import load
 from draftgate.config.schema import CaptureSettings
 from draftgate.errors import ConfigError
-from draftgate.gateway import capture
-from draftgate.gateway.capture_files import CaptureFiles
-from draftgate.workloads.capture_format import CHAT, COMPLETIONS, MESSAGES, RESPONSES, to_line
-from draftgate.workloads.captured import Audience
-from draftgate.workloads.prompts import load_sample
-from draftgate.workloads.traffic import Defaults, to_body
+from draftgate.measuring.requests import Defaults, to_body
+from draftgate.prompts.captured import Audience
+from draftgate.prompts.sample import load_sample
 
 RECORDED = Path(__file__).with_name("data") / "captured_v1.jsonl"
 
@@ -124,12 +125,12 @@ def test_a_write_that_runs_out_of_room_leaves_no_piece_of_its_line(tmp_path):
 def test_on_a_hung_disk_samples_are_dropped_and_counted_and_nothing_waits(tmp_path, monkeypatch):
     hung = threading.Event()
     monkeypatch.setattr(CaptureFiles, "append", lambda *_: hung.wait())
-    recorder = capture.Recorder("m", CaptureSettings(dir=str(tmp_path)))
+    recorder = Recorder("m", CaptureSettings(dir=str(tmp_path)))
     recorder.start()
     body = json.dumps({"prompt": "x" * (2**20 - 14)}).encode()
     for _ in range(40):
-        recorder.offer(COMPLETIONS, "m", body)
-    recorder.offer(COMPLETIONS, "m", body * 3)
+        recorder.offer(COMPLETIONS, "m", body, ())
+    recorder.offer(COMPLETIONS, "m", body * 3, ())
     assert recorder.dropped == {"slow_disk": 8, "disk_error": 0, "too_large": 1}
     hung.set()
     recorder.stop(30)
@@ -137,11 +138,11 @@ def test_on_a_hung_disk_samples_are_dropped_and_counted_and_nothing_waits(tmp_pa
 
 
 def test_about_the_share_is_kept(tmp_path):
-    capture.random.seed(0)
-    recorder = capture.Recorder("m", CaptureSettings(dir=str(tmp_path), share=0.25))
+    random.seed(0)
+    recorder = Recorder("m", CaptureSettings(dir=str(tmp_path), share=0.25))
     recorder.start()
     for _ in range(1000):
-        recorder.offer(COMPLETIONS, None, b'{"prompt": "a"}')
+        recorder.offer(COMPLETIONS, None, b'{"prompt": "a"}', ())
     recorder.stop(30)
     assert 200 < recorder.captured == load_sample(tmp_path).total < 300
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from draftgate.cli.main import main
-from draftgate.config.facts import judge_for
+from draftgate.config.vllm.facts import target_vllm
 from tests.unit.checkpoints import BODY, DFLASH, EAGLE3, FC, TARGET, write
 
 
@@ -23,7 +23,7 @@ def test_a_checkpoint_alone_is_enough(capsys):
         "target",
         "  dflash: fits. dflash from block, length auto among 0, 3, 7, 11, 15 (default 15)",
         "",
-        f"Judged by {judge_for({})}.",
+        f"Judged by {target_vllm({})}.",
         "0 errors, 0 warnings",
     ]
 

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from draftgate.drafters import hub as hub_module
+from draftgate.drafters.checkpoints import hub as hub_module
 from tests.unit import mock_hub
 from tests.unit.checkpoints import (
     BODY,

@@ -9,9 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftgate.cli.main import main
-from draftgate.drafters.checkpoint import Settings
-from draftgate.drafters.footprint import Footprint
-from draftgate.drafters.reserve import reserve
+from draftgate.drafters.checkpoints.checkpoint import Settings
+from draftgate.drafters.checks.memory import Footprint, reserve
 from tests.unit.checkpoints import (
     BODY,
     DELTA_NET,

@@ -7,7 +7,7 @@ from statistics import fmean
 import pytest
 
 from benchmarks.replay import Choice, replay
-from draftgate.speculation import acceptance, changes, costs, probing
+from draftgate.speculation import acceptance, costs, probing, shifts
 from tests.unit.traffic import EASY, HOPELESS, MIDDLING, Engine
 
 ONE_EASY = replace(EASY, token_cost=0.15, requests=1)
@@ -75,7 +75,7 @@ def beside_a_busy_neighbour(seed, traffic=MIDDLING):
 @pytest.mark.parametrize(
     ("scenario", "seeds", "floor", "without"),
     [
-        (a_lone_request_becomes_easy_after_long_at_length_0, 10, 0.87, (changes, "HINT", 99)),
+        (a_lone_request_becomes_easy_after_long_at_length_0, 10, 0.87, (shifts, "HINT", 99)),
         (
             easy_traffic_is_back_after_a_short_hopeless_spell,
             10,

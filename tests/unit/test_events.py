@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftgate.gateway.events import WholeEvents, before_error, error_status
+from draftgate.gateway.relay.sse import WholeEvents, before_error, error_status
 
 TOKEN = b'data: {"text": "a"}\n\n'
 

@@ -7,10 +7,10 @@ import pytest
 
 from draftgate.cli import arguments
 from draftgate.cli.main import main
-from draftgate.config import facts
+from draftgate.config.flags.names import all_options
+from draftgate.config.flags.refused import REFUSED
 from draftgate.config.load import load
-from draftgate.config.option_names import all_options
-from draftgate.config.vllm_options import REFUSED
+from draftgate.config.vllm import facts
 from tests.unit.checkpoints import (
     BODY,
     EAGLE3,
@@ -52,11 +52,11 @@ def check(capsys):
 @pytest.mark.parametrize(
     ("version", "words"),
     [
-        (None, "vLLM 0.35, the newest supported, since none is installed"),
+        (None, "vLLM 0.36, the newest supported, since none is installed"),
         ("0.32.1+rocm72", "vLLM 0.32.1+rocm72, as installed"),
         ("0.33.0", "vLLM 0.35, the nearest known to the installed 0.33.0"),
         ("0.35.1.dev7", "vLLM 0.35, the nearest known to the installed 0.35.1.dev7"),
-        ("1.2.0", "vLLM 0.35, the nearest known to the installed 1.2.0"),
+        ("1.2.0", "vLLM 0.36, the nearest known to the installed 1.2.0"),
     ],
 )
 def test_the_check_says_which_vllm_it_judged_by(install, check, version, words):
@@ -130,7 +130,7 @@ def test_a_slip_in_a_file_is_given_with_its_line(install, check, tmp_path, entry
 
 
 def test_a_newer_vllm_gets_what_we_do_not_know_with_a_warning(install, check):
-    install("0.36.0")
+    install("0.99.0")
     line = "--brand-new target --spec-model head -sc.novel_key 1 --spec-tokens 2"
     status, said = check(line)
     assert status == 0 and "eagle3: unchecked" in said and "0 errors, 2 warnings" in said
@@ -146,8 +146,8 @@ def test_so_does_a_vllm_with_a_plugin(monkeypatch, check):
 def test_a_plugin_on_the_models_own_path_counts(tmp_path):
     (info := tmp_path / "extra-1.dist-info").mkdir()
     (info / "entry_points.txt").write_text("[vllm.general_plugins]\nextra = extra:register\n")
-    assert not facts.judge_for({"PYTHONPATH": str(tmp_path)}).has_last_word
-    assert facts.judge_for({}).has_last_word
+    assert not facts.target_vllm({"PYTHONPATH": str(tmp_path)}).is_complete
+    assert facts.target_vllm({}).is_complete
 
 
 def test_heads_that_cannot_be_split_are_named_with_no_drafter_too(check):

@@ -5,13 +5,13 @@ import importlib
 import pytest
 
 from draftgate.config.load import load
-from draftgate.drafters.checkpoint import Checkpoint
-from draftgate.drafters.files import LocalFiles
+from draftgate.drafters.checkpoints.checkpoint import Checkpoint
+from draftgate.drafters.checkpoints.files import LocalFiles
 from draftgate.errors import ConfigError
-from draftgate.gateway.body import inspect
+from draftgate.gateway.body.read import inspect
 from draftgate.gateway.errors import ApiError
-from draftgate.gateway.events import error_status
-from draftgate.workloads.prompts import load_prompts, load_sample
+from draftgate.gateway.relay.sse import error_status
+from draftgate.prompts.sample import load_prompts, load_sample
 from fuzz import TARGETS
 from tests.unit.checkpoints import TARGET, write
 
@@ -114,12 +114,12 @@ def test_no_character_in_a_cell_is_taken_for_the_end_of_the_table(tmp_path):
 @pytest.mark.parametrize("body", ["{}".encode("utf-16")[:-1], b'{"model":"\xe9"}'])
 def test_a_body_in_another_encoding_is_told_so(body):
     with pytest.raises(ApiError, match="Encode it as UTF-8"):
-        inspect(body, 5)
+        inspect(body, 5, 100)
 
 
 def test_a_number_too_long_to_read_is_named():
     with pytest.raises(ApiError, match="a number is too long"):
-        inspect(b'{"n":%b}' % (b"9" * 5000), 5)
+        inspect(b'{"n":%b}' % (b"9" * 5000), 5, 100)
 
 
 def test_an_error_event_too_deep_to_read_is_still_an_error():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from draftgate.engine.graph_sizes import thin, within_budget
+from draftgate.engine.length.graph_sizes import thin, within_budget
 
 GRID = list(range(1, 201))
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace as Bag
 
 import pytest
 
-from draftgate.engine.holes import Holes
+from draftgate.engine.length.holes import Holes
 
 BLOCK = 16
 
@@ -49,7 +49,7 @@ def test_a_second_copy_may_take_half_the_free_blocks_counting_all_that_follows_a
     cache = Cache(after=98, in_use=in_use, free=free)
     _, tokens, _ = cache.get_computed_blocks(Bag(request_id="new"))
     assert tokens == (10 if mended else 110) * BLOCK
-    assert ("new" in cache.holes.requests, cache.holes.cramped) == (not mended, not mended)
+    assert ("new" in cache.holes.requests, cache.holes.lacks_kv_room) == (not mended, not mended)
     assert cache.evicted == (set(range(10, 110)) if mended else set())
 
 

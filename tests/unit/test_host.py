@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from draftgate import installed
 from draftgate.config.keys import KeyRing, Keys
+from draftgate.config.vllm import versions
 from draftgate.engine import cpu
-from draftgate.gateway import server
-from draftgate.supervisor import logs
-from draftgate.supervisor.watchdog import Watchdog
+from draftgate.gateway import run
+from draftgate.processes import log_files
+from draftgate.supervisor.engine.watchdog import Watchdog
 
 
 @pytest.mark.parametrize(
@@ -34,10 +34,10 @@ def test_the_watchdog_adds_up_the_waits_of_clients_that_give_up():
 def test_an_old_error_in_the_log_is_not_blamed_for_a_crash(tmp_path):
     log = tmp_path / "log"
     log.write_text("ValueError: prompt too long\n")
-    healthy = logs.size(log)
+    healthy = log_files.size(log)
     log.write_text(log.read_text() + "vllm.EngineDeadError: See stack trace\n")
-    assert logs.root_cause(log, 0) == "ValueError: prompt too long"
-    assert logs.root_cause(log, healthy) is None
+    assert log_files.root_cause(log, 0) == "ValueError: prompt too long"
+    assert log_files.root_cause(log, healthy) is None
 
 
 def test_cpu_defaults_give_way_to_the_users_settings():
@@ -70,10 +70,18 @@ def test_on_a_cpu_torch_compiles_only_for_a_user_who_asks(options, compiles):
 
 @pytest.mark.parametrize(
     ("version", "supported"),
-    [("0.32.0+cpu", 1), ("0.35.1rc1+rocm101", 1), ("0.31.9", 0), ("0.36.0", 0), ("dev", 0)],
+    [
+        ("0.32.0+cpu", 1),
+        ("0.35.1rc1+rocm101", 1),
+        ("0.31.9", 0),
+        ("0.34.0", 0),
+        ("0.36.0", 1),
+        ("0.37.0", 0),
+        ("dev", 0),
+    ],
 )
-def test_only_a_vllm_outside_the_range_gets_a_warning(version, supported):
-    assert (installed.version_warning(version) is None) == supported
+def test_only_a_vllm_that_is_not_supported_gets_a_warning(version, supported):
+    assert (versions.warning(version) is None) == supported
 
 
 @pytest.mark.parametrize(
@@ -82,5 +90,5 @@ def test_only_a_vllm_outside_the_range_gets_a_warning(version, supported):
 def test_listening_beyond_loopback_with_no_key_warns(caplog, host, keys, warned):
     sock = SimpleNamespace(family=socket.AF_INET, getsockname=lambda: (host, 8000))
     with caplog.at_level(logging.WARNING):
-        server._announce(sock, "", Keys(api=KeyRing(keys)))
+        run._announce(sock, "", Keys(api=KeyRing(keys)))
     assert ("no API key" in caplog.text) == warned

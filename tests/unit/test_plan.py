@@ -1,7 +1,8 @@
 import pytest
 
 from draftgate.config.schema import Config, Model
-from draftgate.drafters.plan import name_drafters, plan_drafter
+from draftgate.drafters.plan import plan_drafter
+from draftgate.drafters.resolved import resolve_config
 from tests.unit.checkpoints import (
     ASSISTANT,
     BODY,
@@ -183,7 +184,7 @@ def test_a_drafter_in_place_is_named_after_its_checkpoints_method(folder, target
         "taken": {"model": target, "drafter": draft, "drafters": {"dspark": draft}},
         "unread": {"model": target, "drafter": {"model": str(folder / "absent")}},
     }
-    named = name_drafters(Config.model_validate({"models": models})).models
+    named = resolve_config(Config.model_validate({"models": models})).config.models
     assert {name: (model.drafter, [*model.drafters]) for name, model in named.items()} == {
         "free": ("dspark", ["dspark"]),
         "taken": ("drafter", ["dspark", "drafter"]),
@@ -195,3 +196,14 @@ def test_a_drafter_in_a_pipeline_gets_a_warning_on_vllm_0_32(target):
     assert not plan(target, {"method": "ngram"}, engine={"pipeline_parallel_size": 1}).findings
     staged = plan(target, {"method": "ngram"}, engine={"pipeline_parallel_size": 2})
     assert "Model Runner V1" in only(staged, "warning")
+
+
+@pytest.mark.parametrize("method", ["single_forward", "double_forward"])
+def test_a_target_that_drafts_for_itself_keeps_vllms_length_unless_given_others(
+    target, monkeypatch, method
+):
+    as_if_installed(monkeypatch, "0.36.0")
+    left = plan(target, {"method": method})
+    assert (left.errors, left.speculation.length, left.speculation.candidates) == ((), None, ())
+    given = plan(target, {"method": method, "candidate_lengths": [3, 7]}).speculation
+    assert (given.length, given.candidates) == ("auto", (3, 7))

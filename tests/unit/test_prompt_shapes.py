@@ -12,9 +12,9 @@ import pytest
 
 from draftgate.config.schema import Model
 from draftgate.errors import ConfigError
-from draftgate.tuning.levelling import level_sample
-from draftgate.workloads.prompt_records import read_record
-from draftgate.workloads.prompts import load_prompts, load_sample
+from draftgate.prompts.records import read_record
+from draftgate.prompts.sample import load_prompts, load_sample
+from draftgate.tuning.arms import level_sample
 from tests.unit.checkpoints import as_if_installed
 
 ASK = "Name a fish."

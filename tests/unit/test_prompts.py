@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftgate.errors import ConfigError
-from draftgate.workloads.prompts import SAMPLE_SIZE, load_prompts, load_sample
+from draftgate.prompts.sample import SAMPLE_SIZE, load_prompts, load_sample
 
 TEXTS = ["Résumé this, please", "What is 2 + 2?"]
 USER = {"role": "user", "content": "Hi"}

@@ -5,8 +5,8 @@ import yaml
 
 from draftgate.cli.main import main
 from draftgate.config.load import load
-from draftgate.drafters import kinship, recipes
-from draftgate.drafters.check import survey
+from draftgate.drafters.recipes import catalog, origin
+from draftgate.drafters.resolved import resolve_config
 from scripts.vllm_recipes import recipes_in
 from tests.unit import mock_hub
 from tests.unit.checkpoints import (
@@ -64,7 +64,7 @@ def test_an_unknown_or_ambiguous_model_is_bad_usage(capsys, argv, words):
     assert words in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("recipe", recipes.every(), ids=lambda recipe: recipe.target)
+@pytest.mark.parametrize("recipe", catalog.every(), ids=lambda recipe: recipe.target)
 def test_the_printed_config_loads_with_every_drafter_and_trusts_no_code(
     hub, tmp_path, capsys, monkeypatch, recipe
 ):
@@ -77,7 +77,8 @@ def test_the_printed_config_loads_with_every_drafter_and_trusts_no_code(
     assert [d.model for d in model.drafters.values()] == [d.model for d in recipe.drafters]
     assert model.env == recipe.env
     assert not any("trust_remote_code" in model.engine_options(name) for name in model.drafters)
-    assert {finding.level for finding in survey(config).findings} == {"warning"}, survey(config)
+    findings = resolve_config(config).findings
+    assert {finding.level for finding in findings} == {"warning"}, findings
 
 
 def test_a_method_alone_takes_the_checkpoint_from_the_recipe_and_says_so():
@@ -142,7 +143,7 @@ def test_a_mismatch_points_to_the_targets_recipe(hub):
 )
 def test_vllms_recipes_answer_and_say_that_they_have_no_figures(capsys, target):
     assert main(["recipes", target]) == 0
-    text, head = capsys.readouterr().out, recipes.for_target(target).drafter("eagle3").model
+    text, head = capsys.readouterr().out, catalog.for_target(target).drafter("eagle3").model
     assert head in text and "none published" in text and "source of vLLM 0.35" in text
     assert plan(target, {"method": "eagle3"}).speculation.vllm_config["model"] == head
 
@@ -157,7 +158,7 @@ def test_vllms_recipes_answer_and_say_that_they_have_no_figures(capsys, target):
     ],
 )
 def test_a_copy_is_known_by_its_name(source, target):
-    assert getattr(kinship.origin(source), "target", None) == target
+    assert getattr(origin.origin(source), "target", None) == target
 
 
 def test_a_fine_tune_is_known_by_its_card_and_any_other_model_is_sent_to_train(tmp_path, capsys):
@@ -178,14 +179,14 @@ def test_the_script_takes_amds_options_and_nothing_that_changes_the_output():
         "features": {"spec_decoding": {"args": ["--speculative-config", json.dumps(keys)]}},
         "hardware_overrides": {"amd": {"extra_args": ["--block-size", 1], "extra_env": {"A": 1}}},
     }
-    [recipe] = map(recipes.Recipe.model_validate, recipes_in(source))
+    [recipe] = map(catalog.Recipe.model_validate, recipes_in(source))
     assert (recipe.copies, recipe.engine, recipe.env) == (
         ("a/b-FP8",),
         {"block_size": 1},
         {"A": "1"},
     )
     assert recipe.withheld == {"trust_remote_code": True}
-    assert recipe.drafters == (recipes.Published(method="eagle3", model="a/head-eagle3", length=3),)
+    assert recipe.drafters == (catalog.Published(method="eagle3", model="a/head-eagle3", length=3),)
 
 
 def test_a_recipe_for_another_model_says_so_and_a_copy_stays_the_model_to_serve(capsys):
@@ -198,6 +199,6 @@ def test_a_recipe_for_another_model_says_so_and_a_copy_stays_the_model_to_serve(
 
 
 def test_no_pairing_of_vllms_is_hidden_by_a_recipe_with_figures():
-    for theirs in recipes.vllms_book().recipes:
-        ours = recipes.for_target(theirs.target)
+    for theirs in catalog.vllms_book().recipes:
+        ours = catalog.for_target(theirs.target)
         assert all(ours.drafter(drafter.method) for drafter in theirs.drafters)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from draftgate.supervisor.rocm import device_problem
+from draftgate.host.rocm import device_problem
 
 NOBODY = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="changes user and owners")

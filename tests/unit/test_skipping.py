@@ -9,9 +9,15 @@ from types import SimpleNamespace as Bag
 
 import pytest
 
-from draftgate.engine.steering import Steering
-from draftgate.messages.orders import ORDER, Lap, Receipt, SignedIds
-from draftgate.messages.steering import Directive
+from draftgate.engine.length.steering import Steering
+from draftgate.engine.patches.apply import outcomes
+from draftgate.messages.steering import (
+    ACTION,
+    DrafterTiming,
+    IdsWithReport,
+    LengthSettings,
+    WorkerReport,
+)
 from draftgate.speculation import rest
 
 CANDIDATES = (0, 1, 2, 4)
@@ -49,7 +55,7 @@ class Engine:
         config.parallel_config = Bag(pipeline_parallel_size=1)
         self.scheduler = Bag(vllm_config=config, num_spec_tokens=4, dynamic_sd_lookup=[])
         vars(self.scheduler).update(requests={}, running=[], kv_cache_manager=cache)
-        plan = Directive(candidates=CANDIDATES, start=2, auto=auto)
+        plan = LengthSettings(candidates=CANDIDATES, start=2, auto=auto)
         self.steering = Steering(self.scheduler, plan, lambda: self.now)
 
     def run(self, traffic, steps):
@@ -82,24 +88,24 @@ class Engine:
             finished_req_ids=self.finished,
         )
         self.steering.scheduled(output)
-        order = getattr(output, ORDER)
-        self.orders[order] += 1
+        action = getattr(output, ACTION)
+        self.orders[action] += 1
         gained = [1 + self._accepted(r, traffic) for r in live.values()]
         work = bool(old) + traffic.prefill * len(new)
         self.plain += STEP * (sum(gained[: len(old)]) / max(len(old), 1) + work - bool(old))
-        drafter = 0.0 if order == "skip" else DRAFTER * work
+        drafter = 0.0 if action == "skip" else DRAFTER * work
         work += drafter + DRAFT_TOKEN * max((r.drafts for r in old), default=0)
         pace = STEP * self.rng.gauss(1, 0.05)
         self.now += work * pace
         tokens = output.total_num_scheduled_tokens
-        self.laps.append(Lap(tokens, drafter * pace) if order == "time" else None)
-        result = Bag(req_ids=SignedIds(live), sampled_token_ids=[[0] * n for n in gained])
-        result.req_ids.receipt = Receipt(self.cached, self.laps[-1 - self.late])
+        self.laps.append(DrafterTiming(tokens, drafter * pace) if action == "time" else None)
+        result = Bag(req_ids=IdsWithReport(live), sampled_token_ids=[[0] * n for n in gained])
+        result.req_ids.report = WorkerReport(self.cached, self.laps[-1 - self.late])
         self.steering.ended(output, self.steering.decoding(output, result), result)
         for request, count in zip(live.values(), gained, strict=True):
             request.done += count
             request.num_computed_tokens, request.drafts = PROMPT + request.done - 1, length
-            request.whole &= order != "skip" or not self.cached
+            request.whole &= action != "skip" or not self.cached
         self.finished = {key for key, r in live.items() if r.done >= r.answer}
         for key in self.finished:
             del live[key]
@@ -223,4 +229,5 @@ def test_a_vllm_whose_cache_is_built_otherwise_keeps_its_drafter_running():
     del engine.scheduler.kv_cache_manager.evict_blocks
     engine.run(UNSUITED, 1000)
     assert set(engine.orders) == {"run"}
-    assert "`evict_blocks`" in engine.steering.report().unskippable
+    assert "KV cache" in engine.steering.report().unskippable
+    assert ("cache_holes", "absent", "there is no `evict_blocks`") in outcomes()

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftgate.supervisor.suspects import Suspects
+from draftgate.supervisor.admission.suspects import Suspects
 
 
 def test_the_quarantine_runs_from_the_restart_and_a_relapse_renews_it():
@@ -32,11 +32,14 @@ def test_an_unexplained_failure_is_forgotten_after_ten_minutes_of_service():
 
 
 @given(st.lists(st.floats(0, 39), min_size=1, max_size=300))
-def test_a_trial_gives_every_suspect_its_time_and_ends_within_two_minutes(fuses):
-    suspects, held = Suspects(100), {key: -fuse for key, fuse in enumerate([*fuses, 0])}
+def test_a_round_gives_every_suspect_its_time_and_ends_within_two_minutes(times):
+    suspects, held = (
+        Suspects(100),
+        {key: -time_to_failure for key, time_to_failure in enumerate([*times, 0])},
+    )
     for _ in range(2):
         suspects.failed(held, 0)
-    trial = suspects.trial([*held, "new"])
-    assert sorted(key for group in trial.groups for key in group) == list(held)
-    assert trial.clears and trial.turn > max(fuses)
-    assert len(trial.groups) > 1 and len(trial.groups) * trial.turn <= 120
+    found = suspects.next_round([*held, "new"])
+    assert sorted(key for group in found.groups for key in group) == list(held)
+    assert found.clears and found.turn > max(times)
+    assert len(found.groups) > 1 and len(found.groups) * found.turn <= 120

@@ -7,24 +7,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftgate import installed
 from draftgate.cli.main import main
 from draftgate.config.schema import Model
 from draftgate.errors import ConfigError
-from draftgate.messages.training import Checkup, Learning
+from draftgate.host import installed
+from draftgate.messages.training import Learning, Validation
+from draftgate.prompts.records import Prompt
 from draftgate.speculation.counters import Counters
-from draftgate.training import blueprint, pipeline, verdict
-from draftgate.training.blueprint import Blueprint, draw_up, usual_taps
+from draftgate.training import head_spec, pipeline, report
+from draftgate.training.head_spec import HeadSpec, plan_head, usual_taps
 from draftgate.training.report import render_training
 from draftgate.training.split import split
 from draftgate.training.workspace import Record, disk_cap
-from draftgate.workloads.prompt_records import Prompt
 from tests.harness import ROOT
 from tests.tiny import checkpoint
 from tests.unit.tuning_runs import STEADY, arm, concluded, run_of
 
 TARGET = str(checkpoint("target"))
-EIGHT_B = Blueprint("eagle3", [2, 18, 33], depth=36, width=4096, vocabulary=151_936)
+EIGHT_B = HeadSpec("eagle3", [2, 18, 33], depth=36, width=4096, vocabulary=151_936)
 FORMS = [
     lambda n: f"Question number {n}",
     lambda n: f"  question  NUMBER\n{n}",
@@ -59,12 +59,16 @@ def test_the_commonest_prompts_are_trained_on_too():
 def test_the_taps_are_different_layers_before_the_last(depth):
     taps = usual_taps(depth)
     assert taps == sorted(set(taps)) and taps[0] >= 0 and taps[-1] < depth
-    assert depth < 7 or taps == [2, depth // 2, depth - 3]
+
+
+@pytest.mark.parametrize(("depth", "taps"), [(32, [2, 16, 29]), (36, [2, 18, 33]), (7, [2, 3, 4])])
+def test_the_taps_are_those_of_published_eagle3_heads(depth, taps):
+    assert usual_taps(depth) == taps
 
 
 @pytest.mark.parametrize(("head", "taps"), [("eagle3", [2, 4, 5]), ("dflash", [2, 4, 6])])
 def test_a_head_to_continue_sets_the_method_and_the_taps(head, taps):
-    found = draw_up("m", Model(model=TARGET), None, str(checkpoint(head)))
+    found = plan_head("m", Model(model=TARGET), None, str(checkpoint(head)))
     assert (found.method, found.taps) == (head, taps)
 
 
@@ -81,7 +85,7 @@ def test_the_cap_and_the_checkpoints_fit_on_the_disk_or_the_run_is_refused(free,
 
 def test_the_pinned_trainer_is_the_one_that_the_command_asks_for():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert project["optional-dependencies"]["train"] == [f"speculators=={blueprint.SPECULATORS}"]
+    assert project["optional-dependencies"]["train"] == [f"speculators=={head_spec.SPECULATORS}"]
 
 
 @pytest.fixture
@@ -145,7 +149,7 @@ def test_a_users_own_files_are_not_overwritten(train, tmp_path, name):
 
 def judged(head, rival=None, served=0.7, curve=(1.0, 1.5, 2.0), steps_per_pass=100):
     points = [
-        Checkup(step=100 * n, seconds=n, loss=1, accepted_length=length, positions=[0.7])
+        Validation(step=100 * n, seconds=n, loss=1, accepted_length=length, positions=[0.7])
         for n, length in enumerate(curve)
     ]
     learning = Learning(step=200, steps_per_pass=steps_per_pass, curve=points)
@@ -169,7 +173,7 @@ def judged(head, rival=None, served=0.7, curve=(1.0, 1.5, 2.0), steps_per_pass=1
 def test_a_head_is_selected_only_if_it_clearly_beats_none_and_the_present_one(head, rival, winner):
     record, results = judged(head, rival)
     assert results.recommendation.drafter == winner
-    assert bool(verdict.setbacks(record, results, "trained", "DIR")) == (winner != "trained")
+    assert bool(report.setbacks(record, results, "trained", "DIR")) == (winner != "trained")
 
 
 @pytest.mark.parametrize(
@@ -183,7 +187,7 @@ def test_a_head_is_selected_only_if_it_clearly_beats_none_and_the_present_one(he
 )
 def test_the_report_says_why_a_head_lost_and_what_to_try(changes, advice):
     record, results = judged(1.0, **changes)
-    setbacks = verdict.setbacks(record, results, "trained", "DIR")
+    setbacks = report.setbacks(record, results, "trained", "DIR")
     page = render_training(record, results, setbacks, "serve")
     for words in (advice, "does not clearly beat no drafter", "Learning curve", "&lt;b&gt;"):
         assert words in page

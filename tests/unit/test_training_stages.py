@@ -7,15 +7,15 @@ import pytest
 
 from draftgate.config.schema import Model
 from draftgate.errors import ConfigError, DraftgateError
+from draftgate.measuring.client import Refused
+from draftgate.measuring.requests import Defaults
 from draftgate.messages.training import Job, Learning
+from draftgate.prompts.records import Prompt
 from draftgate.training import fitting
 from draftgate.training.answers import Answering
-from draftgate.training.blueprint import Blueprint
+from draftgate.training.head_spec import HeadSpec
 from draftgate.training.workspace import Workspace
 from draftgate.tuning.folder import Folder
-from draftgate.workloads.client import Refused
-from draftgate.workloads.prompt_records import Prompt
-from draftgate.workloads.traffic import Defaults
 
 
 class Engine:
@@ -88,8 +88,8 @@ def fit(tmp_path, monkeypatch):
         (workspace.trainer / "progress.json").write_text(Learning().model_dump_json())
 
     def run(on_gpu=True, **settings):
-        model, blueprint = Model(model="m", **settings), Blueprint("eagle3", [1], 2, 8, 9)
-        fitting.Fitting(model, blueprint, None, 1, None, workspace).train(on_gpu=on_gpu)
+        model, spec = Model(model="m", **settings), HeadSpec("eagle3", [1], 2, 8, 9)
+        fitting.Fitting(model, spec, None, 1, None, workspace).train(on_gpu=on_gpu)
         return tries
 
     monkeypatch.setattr(fitting, "run_module", trainer)

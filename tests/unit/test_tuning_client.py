@@ -9,9 +9,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from draftgate.errors import DraftgateError
-from draftgate.workloads.client import Refused, connect
-from draftgate.workloads.load import Streams, send
-from draftgate.workloads.traffic import Request
+from draftgate.measuring.client import Refused, connect
+from draftgate.measuring.load import Streams, send
+from draftgate.measuring.requests import Request
 
 TOKEN = b'data: {"choices": [{"text": "a"}]}\n\n'
 REQUESTS = [Request("line 7", {"prompt": "a"}, 99)] * 3

@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftgate.tuning.comparison import Output, compare
-from draftgate.tuning.results import Scenario, Verification
-from draftgate.tuning.terminal import verify_table
+from draftgate.measuring.client import Output
+from draftgate.measuring.comparison import compare
+from draftgate.measuring.measurements import Scenario, Verification
+from draftgate.tuning.report.terminal import verify_table
 
 TOPS = [{1: -0.1, 9: -4.0}, {2: -0.75, 7: -0.875, 8: -3.75}, {3: -0.1, 9: -4.0}]
 BASELINE = Output([1, 2, 3], "abc", "length", TOPS)

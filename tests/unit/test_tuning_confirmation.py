@@ -11,11 +11,10 @@ import yaml
 from draftgate.cli.main import main
 from draftgate.config.dump import to_data
 from draftgate.errors import DraftgateError
-from draftgate.supervisor.canary import HEADLINE
+from draftgate.measuring.client import Metrics, Output, State, Timing
+from draftgate.supervisor.engine.canary import HEADLINE
 from draftgate.tuning import sweep
-from draftgate.tuning.comparison import Output
 from draftgate.tuning.results import read_results
-from draftgate.workloads.client import Metrics, State, Timing
 from tests.unit.checkpoints import TARGET, write
 
 SWEPT = {"a": {1: 150, 2: 200, 4: 120, "auto": 160}, "b": {1: 110, 2: 120, 4: 140, "auto": 120}}

@@ -4,19 +4,23 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftgate.config.schema import Config
-from draftgate.tuning import machine
-from draftgate.tuning.arms import for_sweep, holds_secret, plan_arm, with_winner
-from draftgate.tuning.progress import seconds_left
+from draftgate.config.schema import Config, only_model
+from draftgate.drafters.resolved import resolve_model
+from draftgate.host import hardware
+from draftgate.measuring.load import batch, size_for
+from draftgate.measuring.requests import Defaults, Request, Screening, take
+from draftgate.prompts.records import Prompt
+from draftgate.tuning.arms import arm_for, for_sweep, holds_secret, with_winner
 from draftgate.tuning.ranking import recommend
 from draftgate.tuning.results import Recommendation
-from draftgate.tuning.sweep import shuffled
-from draftgate.workloads.load import batch, size_for
-from draftgate.workloads.prompt_records import Prompt
-from draftgate.workloads.traffic import Defaults, Request, Screening, take
+from draftgate.tuning.sweep import seconds_left, shuffled
 from tests.tiny import checkpoint
 from tests.unit.checkpoints import TARGET, write
 from tests.unit.tuning_runs import arm, run_of
+
+
+def plan_arm(config, drafter, lengths):
+    return arm_for(resolve_model(*only_model(config)), drafter, lengths)
 
 
 def config_with(**drafters):
@@ -159,7 +163,7 @@ def test_the_amd_gpus_that_this_process_was_given_are_named(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    found = machine.hardware(tmp_path)
+    found = hardware.describe(tmp_path)
     assert (found.cpu, found.gpus) == ("AMD EPYC 9654", ["AMD Instinct MI250X (gfx90a)"])
 
 

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from draftgate.measuring.measurements import latency
 from draftgate.tuning.ranking import cautions_of_method, recommend
 from draftgate.tuning.results import read_results
-from draftgate.tuning.statistics import estimate, latency, student_t
+from draftgate.tuning.statistics import estimate, student_t
 from tests.unit.tuning_runs import RECORDED, STEADY, arm, run_of
 
 

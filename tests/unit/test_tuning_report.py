@@ -8,10 +8,11 @@ from html.parser import HTMLParser
 import pytest
 import yaml
 
-from draftgate.tuning.charts import BOTTOM, TOP, speedup_charts
-from draftgate.tuning.report import render_report
-from draftgate.tuning.results import Difference, OptionChange, Scenario, read_results
-from draftgate.tuning.terminal import config_comment, tune_table
+from draftgate.measuring.measurements import Difference, Scenario
+from draftgate.tuning.report.charts import BOTTOM, TOP, speedup_charts
+from draftgate.tuning.report.html import render_report
+from draftgate.tuning.report.terminal import config_comment, tune_table
+from draftgate.tuning.results import OptionChange, read_results
 from tests.unit.tuning_runs import RECORDED, arm, concluded, run_of
 
 HOSTILE = "<script>alert('x')</script>\x1b[2J"

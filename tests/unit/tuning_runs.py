@@ -2,20 +2,12 @@
 
 from pathlib import Path
 
+from draftgate.host.hardware import Hardware
+from draftgate.measuring.measurements import Latency, Measurement, Scenario, Size, Verification
 from draftgate.speculation.counters import Counters
 from draftgate.tuning.confirmation import conclude
 from draftgate.tuning.ranking import summarise
-from draftgate.tuning.results import (
-    Arm,
-    Hardware,
-    Latency,
-    Measurement,
-    Results,
-    Scenario,
-    Size,
-    Verification,
-    Workload,
-)
+from draftgate.tuning.results import Arm, Results, Workload
 
 RECORDED = Path(__file__).with_name("data") / "tuning_results_v1.json"
 STEADY = [100, 101, 99]

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from draftgate.config.fields import snake
-from draftgate.config.flags import OWN_OPTIONS
+from draftgate.config.flags.misspellings import refuse_misspellings
+from draftgate.config.flags.names import as_flag, meaning, meanings
+from draftgate.config.flags.parse import OWN_OPTIONS
 from draftgate.config.load import Loaded, load
-from draftgate.config.misspellings import refuse_misspellings
-from draftgate.config.option_names import as_flag, meaning, meanings
 from draftgate.config.schema import MODEL_FLAGS, CaptureSettings, Model, Server
 from draftgate.errors import ConfigError, nearest
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from draftgate.cli import arguments
-from draftgate.config.facts import judge_for
+from draftgate.config.vllm.facts import target_vllm
 from draftgate.drafters.findings import errors_in
 from draftgate.drafters.plan import Plan
 from draftgate.drafters.resolved import ResolvedConfig, resolve_config
@@ -32,8 +32,8 @@ def _as_data(result: ResolvedConfig) -> dict[str, Any]:
         name: {
             "model": each.model.model,
             "drafter": each.model.drafter,
-            "judged_by": (judge := judge_for(each.model.env)).facts.version,
-            "installed_vllm": judge.installed,
+            "judged_by": (vllm := target_vllm(each.model.env)).facts.version,
+            "installed_vllm": vllm.installed,
             "drafters": {key: _drafter_data(plan) for key, plan in each.declared_plans.items()},
         }
         for name, each in result.models.items()
@@ -71,7 +71,7 @@ def _as_text(result: ResolvedConfig) -> str:
         for level in ("error", "warning")
     )
     plans = (plan for model in result.models.values() for plan in model.plans.values())
-    judges = dict.fromkeys(f"Judged by {judge_for(plan.env)}." for plan in plans)
+    judges = dict.fromkeys(f"Judged by {target_vllm(plan.env)}." for plan in plans)
     return "\n".join([*lines, "", *judges, ", ".join(counts)])
 
 

@@ -4,13 +4,12 @@ import argparse
 from dataclasses import replace
 
 from draftgate.config.nodes import nodes_of
-from draftgate.config.schema import Config
+from draftgate.config.schema import Config, only_model
 from draftgate.drafters.resolved import ResolvedConfig, ResolvedModel
 from draftgate.errors import ConfigError
-from draftgate.tuning.arms import only_model, resolve_subject
-from draftgate.tuning.levelling import level_config, level_sample
-from draftgate.tuning.progress import say
-from draftgate.workloads.prompts import SAMPLE_SIZE, Sample, audience_of, load_sample
+from draftgate.measuring.progress import say
+from draftgate.prompts.sample import SAMPLE_SIZE, Sample, audience_of, load_sample
+from draftgate.tuning.arms import level_config, level_sample, resolve_subject
 
 
 class Inputs:

@@ -5,9 +5,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from draftgate.drafters import kinship, recipe_text, recipes
-from draftgate.drafters.checkpoint import Checkpoint, Shelf
-from draftgate.drafters.files import Unreadable
+from draftgate.drafters.checkpoints.checkpoint import Checkpoint, CheckpointCache
+from draftgate.drafters.checkpoints.files import Unreadable
+from draftgate.drafters.recipes import catalog, origin, text
 from draftgate.errors import ConfigError, nearest
 
 
@@ -21,31 +21,31 @@ def run(argv: list[str]) -> int:
     )
     args = parser.parse_args(argv)
     if not (args.model or args.yaml):
-        measured = [recipe for recipe in recipes.every() if recipe.is_measured]
-        others = [recipe for recipe in recipes.every() if not recipe.is_measured]
-        print(recipe_text.listing(measured), recipe_text.overview(others), sep="\n\n")
+        measured = [recipe for recipe in catalog.every() if recipe.is_measured]
+        others = [recipe for recipe in catalog.every() if not recipe.is_measured]
+        print(text.listing(measured), text.overview(others), sep="\n\n")
         return 0
-    found, copy = _find(args.model) if args.model else (list(recipes.every()), None)
+    found, copy = _find(args.model) if args.model else (list(catalog.every()), None)
     if not args.yaml:
-        print(recipe_text.listing(found))
+        print(text.listing(found))
     elif len(found) == 1:
-        print(recipe_text.config(found[0], copy))
+        print(text.config(found[0], copy))
     else:
         raise ConfigError(f"--yaml needs one model. Name one of these:{_names(found)}")
     return 0
 
 
-def _find(model: str) -> tuple[list[recipes.Recipe], str | None]:
+def _find(model: str) -> tuple[list[catalog.Recipe], str | None]:
     """With the model itself, where the recipe is that of its origin."""
     source = model.strip().rstrip("/") or model
-    if found := recipes.matching(model):
-        if "/" in source and not recipes.for_target(source):
+    if found := catalog.matching(model):
+        if "/" in source and not catalog.for_target(source):
             others = ", ".join(recipe.target for recipe in found)
             print(
                 f"There is no recipe for {source} itself. This is for {others}.\n", file=sys.stderr
             )
         return found, None
-    if recipe := kinship.origin(source) or kinship.origin(source, _open(source)):
+    if recipe := origin.origin(source) or origin.origin(source, _open(source)):
         ways = (
             f"--spec-model {drafter.model}" if drafter.model else f"--drafter {drafter.method}"
             for drafter in recipe.drafters
@@ -57,7 +57,7 @@ def _find(model: str) -> tuple[list[recipes.Recipe], str | None]:
             file=sys.stderr,
         )
         return [recipe], source
-    meant = nearest(model, [recipe.target for recipe in recipes.every()])
+    meant = nearest(model, [recipe.target for recipe in catalog.every()])
     hint = f" Did you mean '{meant}'?" if meant else ""
     raise ConfigError(
         f"there is no recipe for '{model}'.{hint} Any model can use `--drafter ngram`, and "
@@ -67,9 +67,13 @@ def _find(model: str) -> tuple[list[recipes.Recipe], str | None]:
 
 def _open(source: str) -> Checkpoint | None:
     with suppress(Unreadable):
-        return Shelf().open(source, {}, {}) if "/" in source or Path(source).is_dir() else None
+        return (
+            CheckpointCache().open(source, {}, {})
+            if "/" in source or Path(source).is_dir()
+            else None
+        )
     return None
 
 
-def _names(found: list[recipes.Recipe]) -> str:
+def _names(found: list[catalog.Recipe]) -> str:
     return "".join(f"\n  {recipe.target}" for recipe in found)

@@ -1,25 +1,71 @@
 """`draftgate serve`."""
 
+import json
 import logging
 import os
+import shlex
+from collections.abc import Collection
 
 import uvloop
 from setproctitle import setproctitle
 
-from draftgate import installed
 from draftgate.cli import arguments
-from draftgate.cli.welcome import welcome
 from draftgate.config.keys import Keys, load_keys
 from draftgate.config.load import overruled
 from draftgate.config.nodes import nodes_of
-from draftgate.config.schema import Config
-from draftgate.gateway.follower import follow
-from draftgate.gateway.reloading import Reader, Reread
-from draftgate.gateway.server import serve
-from draftgate.outlet import unblock_standard_streams
+from draftgate.config.schema import Config, Server
+from draftgate.gateway.follower_node import follow
+from draftgate.gateway.run import serve
+from draftgate.host import installed
+from draftgate.host.log_queue import unblock_standard_streams
 from draftgate.supervisor.fleet import Fleet
-from draftgate.supervisor.follower import Follower
-from draftgate.supervisor.starter import Policy
+from draftgate.supervisor.nodes.follower import Follower
+from draftgate.supervisor.policy import Policy
+from draftgate.supervisor.reload.reloader import Reader, Reread
+
+# Most of the answer repeats the prompt, so even the simplest drafter helps.
+EXAMPLE_PROMPT = """\
+Repeat this code exactly, with the function renamed to summarize:
+
+def stats(orders):
+    total = 0
+    count = 0
+    for order in orders:
+        if order.paid:
+            total += order.amount
+            count += 1
+    average = total / count if count else 0
+    return total, count, average"""
+
+
+def welcome(
+    url: str,
+    model: str,
+    settings: Server,
+    *,
+    needs_key: bool,
+    tasks: Collection[str],
+) -> str:
+    body = {
+        "model": model,
+        "temperature": 0,
+        "max_tokens": 100,
+        "messages": [{"role": "user", "content": EXAMPLE_PROMPT}],
+    }
+    curl = "curl -s" + (f" --unix-socket {shlex.quote(settings.uds)}" if settings.uds else "")
+    key = ' -H "Authorization: Bearer $DRAFTGATE_API_KEY"' * needs_key
+    if "generate" not in tasks:
+        listing = shlex.quote(f"{url}/admin/models")
+        said = f"Ready. The status page is at {url}/. Each model's `routes`:"
+        return f"\n{said}\n\n{curl} {listing}{key}\n"
+    chat, metrics = shlex.quote(f"{url}/v1/chat/completions"), shlex.quote(f"{url}/metrics")
+    figures = "proposal_gain_ratio|acceptance_rate|mean_accepted_length|output_tokens_per_second"
+    return (
+        f"\nReady. The status page is at {url}/. Try it:\n\n"
+        f"{curl} {chat}{key} -w '\\n' -d {shlex.quote(json.dumps(body))}\n\n"
+        "Then see what the drafter did. With a gain ratio above 1, you are faster:\n\n"
+        f"{curl} {metrics} | grep -E '^draftgate_({figures})'\n"
+    )
 
 
 def run(argv: list[str], policy: Policy | None = None) -> int:
@@ -59,9 +105,11 @@ async def _serve(
     fleet = Fleet(config, policy, skip_check=skip_check)
 
     def greet(url: str) -> None:
-        serving = [model for model in fleet.models.values() if model.state != "failed"]
-        model = max(serving, key=lambda each: "generate" in each.tasks)
-        text = welcome(url, model.name, config.server, needs_key=bool(keys.api), tasks=model.tasks)
+        serving = [model for model in fleet.models.values() if model.status.state != "failed"]
+        model = max(serving, key=lambda each: "generate" in each.status.tasks)
+        text = welcome(
+            url, model.name, config.server, needs_key=bool(keys.api), tasks=model.status.tasks
+        )
         print(text, flush=True)
 
     await serve(fleet, keys, greet, read)

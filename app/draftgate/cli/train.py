@@ -3,26 +3,26 @@
 import argparse
 from pathlib import Path
 
-from draftgate import installed
 from draftgate.cli import arguments
 from draftgate.cli.inputs import Inputs
-from draftgate.cli.output import whole_config
+from draftgate.cli.user_config import read_user_config
+from draftgate.config.dump import digest
 from draftgate.config.fields import method_name
-from draftgate.training import verdict
-from draftgate.training.blueprint import METHODS, Blueprint, draw_up, require_trainer
+from draftgate.host import installed
+from draftgate.measuring.progress import printable, say
+from draftgate.prompts.captured import is_captured
+from draftgate.training import report
+from draftgate.training.head_spec import METHODS, HeadSpec, plan_head, require_trainer
 from draftgate.training.pipeline import ANSWER_TOKENS, ON_CPU, ON_GPU, Pipeline
 from draftgate.training.report import render_training
 from draftgate.training.split import Split, split
 from draftgate.training.workspace import DEFAULT_CAP, DRAFTER, Record, Workspace
 from draftgate.tuning import options
-from draftgate.tuning.arms import digest
 from draftgate.tuning.folder import CONFIG, REPORT, open_folder
 from draftgate.tuning.options import number
-from draftgate.tuning.progress import printable, say
 from draftgate.tuning.ranking import disqualification
+from draftgate.tuning.report.terminal import tune_table
 from draftgate.tuning.run import winning_config
-from draftgate.tuning.terminal import tune_table
-from draftgate.workloads.captured import is_captured
 
 _MOST_PROMPTS = 200_000
 
@@ -33,30 +33,30 @@ def run(argv: list[str]) -> int:
     require_trainer()
     inputs = Inputs(args, loaded.config)
     resolved, subject = inputs.resolved, inputs.subject
-    whole = whole_config(_parser(), argv, resolved.config)
-    blueprint = draw_up(subject.name, subject.model, args.method, args.start)
+    user = read_user_config(_parser(), argv, resolved.config)
+    spec = plan_head(subject.name, subject.model, args.method, args.start)
     with open_folder(args.out) as folder:
         workspace = Workspace(folder)
-        record, prompts = _begin_or_resume(args, inputs, blueprint, workspace)
-        pipeline = Pipeline(args, resolved.config, blueprint, record, workspace)
+        record, prompts = _begin_or_resume(args, inputs, spec, workspace)
+        pipeline = Pipeline(args, resolved.config, spec, record, workspace)
         try:
             results = pipeline.run(prompts)
         except BaseException:
             say(f"The same command resumes the run. Until it ends, {args.out} holds users' text.")
             raise
-        setbacks = verdict.setbacks(record, results, pipeline.head, str(workspace.drafter))
-        text = winning_config(results, pipeline.with_head(whole.config), "train")
-        folder.write(CONFIG, text, private=whole.private)
-        folder.write(REPORT, render_training(record, results, setbacks, whole.serve_command))
+        setbacks = report.setbacks(record, results, pipeline.head, str(workspace.drafter))
+        text = winning_config(results, pipeline.with_head(user.config), "train")
+        folder.write(CONFIG, text, private=user.private)
+        folder.write(REPORT, render_training(record, results, setbacks, user.serve_command))
         workspace.finish(record)
     print(tune_table(results, resumable=False))
-    print(printable("\n".join(["", verdict.summary(record), *setbacks])))
-    print(f"\nReport: {args.out / REPORT}\nServe:  {whole.serve_command}")
+    print(printable("\n".join(["", report.summary(record), *setbacks])))
+    print(f"\nReport: {args.out / REPORT}\nServe:  {user.serve_command}")
     return 1 if disqualification(results, results.arm(pipeline.head)) else 0
 
 
 def _begin_or_resume(
-    args: argparse.Namespace, inputs: Inputs, blueprint: Blueprint, workspace: Workspace
+    args: argparse.Namespace, inputs: Inputs, spec: HeadSpec, workspace: Workspace
 ) -> tuple[Record, Split]:
     subject = inputs.subject
     # Captured traffic keeps growing, so it is known by its place, and read only once.
@@ -65,17 +65,17 @@ def _begin_or_resume(
     identity = {
         "the model": [subject.model.model, subject.model.engine.get("revision")],
         "the prompts": sample.digest if sample else args.prompts.resolve(),
-        "--method or --from": [blueprint.method, args.start],
+        "--method or --from": [spec.method, args.start],
         "--raw, --temperature or --max-tokens": [args.raw, args.temperature, args.max_tokens],
     }
     digests = {name: digest(value) for name, value in identity.items()}
-    record = Record(method=blueprint.method, start=args.start, identity=digests)
+    record = Record(method=spec.method, start=args.start, identity=digests)
     if kept := workspace.earlier(record):
         say("Resuming, with the prompts that the run began with.")
         return kept, workspace.prompts()
     sample = inputs.present(sample or inputs.read(_MOST_PROMPTS))
     prompts = split(sample.prompts)
-    workspace.cap(blueprint, args.max_disk_gb)
+    workspace.cap(spec, args.max_disk_gb)
     record.aside, record.prompts = len(prompts.aside), len(prompts.training)
     record.duplicates, record.notes = prompts.duplicates, sample.notes
     say(f"{record.prompts:,} prompts to train on, and {record.aside} set aside for judging.")

@@ -4,15 +4,15 @@ import argparse
 
 from draftgate.cli import arguments
 from draftgate.cli.inputs import Inputs
-from draftgate.cli.output import whole_config
+from draftgate.cli.user_config import read_user_config
 from draftgate.errors import ConfigError
+from draftgate.measuring.progress import say
+from draftgate.prompts.sample import BUILT_IN_WARNING
 from draftgate.tuning import confirmation, options
 from draftgate.tuning.folder import CONFIG, REPORT, RESULTS, open_folder
-from draftgate.tuning.progress import say
-from draftgate.tuning.report import render_report
+from draftgate.tuning.report.html import render_report
+from draftgate.tuning.report.terminal import tune_table
 from draftgate.tuning.run import measure, plan_results, winning_config
-from draftgate.tuning.terminal import tune_table
-from draftgate.workloads.prompts import BUILT_IN_WARNING
 
 
 def run(argv: list[str]) -> int:
@@ -24,7 +24,7 @@ def run(argv: list[str]) -> int:
             "there is no drafter to measure. Declare some under `drafters:`, or add --drafter "
             f"ngram or --spec-model ID. `draftgate recipes {model.model}` lists published ones"
         )
-    whole = whole_config(_parser(), argv, config)
+    user = read_user_config(_parser(), argv, config)
     as_read = inputs.read()
     sample = inputs.present(as_read)
     if not sample.source:
@@ -36,10 +36,10 @@ def run(argv: list[str]) -> int:
         except KeyboardInterrupt:
             say(f"Interrupted. {args.out / RESULTS} is kept: the same command resumes the run.")
             raise
-        folder.write(CONFIG, winning_config(results, whole.config, "tune"), private=whole.private)
-        folder.write(REPORT, render_report(results, whole.serve_command))
+        folder.write(CONFIG, winning_config(results, user.config, "tune"), private=user.private)
+        folder.write(REPORT, render_report(results, user.serve_command))
     print(tune_table(results))
-    print(f"\nReport: {args.out / REPORT}\nServe:  {whole.serve_command}")
+    print(f"\nReport: {args.out / REPORT}\nServe:  {user.serve_command}")
     return 1 if confirmation.all_failed(results) else 0
 
 

@@ -8,18 +8,20 @@ from pathlib import Path
 
 from draftgate.cli import arguments
 from draftgate.cli.inputs import Inputs
-from draftgate.config.schema import NONE, Config
+from draftgate.config.schema import NONE, Config, only_model
 from draftgate.errors import ConfigError, DraftgateError
-from draftgate.tuning import machine, options, verification
-from draftgate.tuning.arms import alone, only_model
+from draftgate.host import hardware
+from draftgate.measuring import verification
+from draftgate.measuring.client import Client
+from draftgate.measuring.measurements import Verification
+from draftgate.measuring.progress import say
+from draftgate.measuring.requests import Defaults, screen
+from draftgate.measuring.served import log_path, served
+from draftgate.prompts.records import Prompt
+from draftgate.tuning import options
+from draftgate.tuning.arms import alone
 from draftgate.tuning.options import ON_CPU, ON_GPU, number
-from draftgate.tuning.progress import say
-from draftgate.tuning.results import Verification
-from draftgate.tuning.serving import log_path, served
-from draftgate.tuning.terminal import verify_table
-from draftgate.workloads.client import Client
-from draftgate.workloads.prompt_records import Prompt
-from draftgate.workloads.traffic import Defaults, screen
+from draftgate.tuning.report.terminal import verify_table
 
 
 def run(argv: list[str]) -> int:
@@ -82,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
 def _verify(
     args: argparse.Namespace, config: Config, prompts: list[Prompt], logs: Path
 ) -> Verification:
-    effort = options.effort_for(machine.hardware())
+    effort = options.effort_for(hardware.describe())
     scope = verification.Scope(
         streams=args.concurrency or max(effort.concurrency),
         max_tokens=args.max_tokens or effort.check_tokens,

@@ -1,5 +1,7 @@
 """Writing a `Config` back, with only what differs from the defaults."""
 
+import hashlib
+import json
 from typing import Any
 
 import yaml
@@ -18,3 +20,8 @@ def to_data(config: Config) -> dict[str, Any]:
 
 def to_yaml(config: Config) -> str:
     return yaml.safe_dump(to_data(config), sort_keys=False, allow_unicode=True)
+
+
+def digest(value: Any) -> str:
+    """Of settings, which may be secret. `tune` stores these, so the recipe must not change."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]

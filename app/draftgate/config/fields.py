@@ -9,9 +9,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, PlainValidator, TypeAdapter
 
-from draftgate.config.keys import KEY_VARIABLES
-from draftgate.config.option_names import spelled_out
-from draftgate.config.vllm_options import check_engine_options
+from draftgate.config.flags.names import spelled_out
+from draftgate.config.flags.refused import check_engine_options
+from draftgate.processes.environment import KEY_VARIABLES
 
 MAX_LENGTH = 128
 _METHOD_SPELLINGS = {"native_mtp": "mtp", "eagle_3": "eagle3", "n_gram": "ngram"}

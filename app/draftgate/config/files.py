@@ -9,6 +9,10 @@ from typing import Any
 
 import yaml
 
+from draftgate.config.fields import snake
+from draftgate.config.flags.names import all_options, meaning
+from draftgate.config.flags.parse import OWN_OPTIONS, takes_text
+from draftgate.config.vllm.facts import known
 from draftgate.errors import ConfigError
 
 Place = tuple[str, ...]
@@ -17,6 +21,23 @@ MAX_ALIASED = 1_000_000
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.1 reads `010` as 8 and `12:30` as 750.
 _NEVER_MEANT = re.compile(r"[-+]?0[0-9_]+|.*:.*")
+
+
+def is_text(place: Place) -> bool:
+    keys = [snake(key) for key in place]
+    if keys[0] == "models":
+        keys = keys[2:] or ["model"]
+        keys = ["drafter", *keys[2:]] if keys[0] == "drafters" else keys
+    if keys[-2:-1] == ["env"]:
+        return True
+    *sections, key = [*keys[:-1], *keys[-1].split(".")]
+    if sections in (["engine"], ["drafter", "engine"]):
+        # An option that only a newer vLLM knows gets its value as it would on a command line.
+        return takes_text(name := meaning(key).name) or name not in all_options()
+    if sections in (["drafter"], ["speculative_config"]):
+        return any(key in facts.keys and facts.keys[key].type == "text" for facts in known())
+    key = key if sections else meaning(key, OWN_OPTIONS).name
+    return sections in ([], ["server"], ["capture"]) and takes_text(key)
 
 
 def read_text(path: Path) -> str:
@@ -49,7 +70,7 @@ class Document:
         return ""
 
 
-def read_yaml(path: Path, is_text: Callable[[Place], bool] = lambda _: False) -> Document:
+def read_yaml(path: Path, is_text: Callable[[Place], bool]) -> Document:
     """`is_text` says where a value stays as it was typed."""
     document = Document(path)
     loader = None

@@ -9,14 +9,6 @@ from pathlib import Path
 from draftgate.config.files import read_text
 from draftgate.errors import ConfigError
 
-KEY_VARIABLES = (
-    "VLLM_API_KEY",
-    "DRAFTGATE_API_KEY",
-    "DRAFTGATE_API_KEY_FILE",
-    "DRAFTGATE_ADMIN_KEY",
-    "DRAFTGATE_ADMIN_KEY_FILE",
-)
-
 
 class KeyRing:
     """Holds digests alone, so that a comparison takes the same time for any key."""

@@ -6,16 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from draftgate.config import fields
-from draftgate.config.drafter_flags import DRAFTER_OPTIONS, apply_drafter_flags
 from draftgate.config.dump import to_data
-from draftgate.config.files import Document, read_yaml
-from draftgate.config.flags import OWN_OPTIONS, parse_flags
+from draftgate.config.files import Document, is_text, read_yaml
+from draftgate.config.flags.drafter import DRAFTER_OPTIONS, apply_drafter_flags
+from draftgate.config.flags.names import as_flag
+from draftgate.config.flags.parse import OWN_OPTIONS, parse_flags
+from draftgate.config.flags.refused import refusal
 from draftgate.config.nodes import check_nodes
-from draftgate.config.option_names import as_flag
 from draftgate.config.schema import MODEL_FLAGS, NONE, CaptureSettings, Config, Server
-from draftgate.config.typed_text import is_text
 from draftgate.config.validate import validate
-from draftgate.config.vllm_options import refusal
 from draftgate.errors import ConfigError, nearest
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from draftgate.config.option_names import as_flag
+from draftgate.config.flags.names import as_flag
 from draftgate.config.schema import Config, Model
 
 OTHER_FRONTS = (

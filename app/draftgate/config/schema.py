@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from draftgate.config import fields
-from draftgate.errors import nearest
-from draftgate.speculation.setting import AUTO as AUTO
+from draftgate.errors import ConfigError, nearest
+from draftgate.speculation.setting import AUTO
 
 NONE = "none"
 # The name of a drafter written in place with no method, until its checkpoint has been read.
@@ -305,3 +305,12 @@ class Config(Section):
                         "Rename one"
                     )
         return self
+
+
+def only_model(config: Config) -> tuple[str, Model]:
+    if len(config.models) > 1:
+        raise ConfigError(
+            f"the config has {len(config.models)} models. Pick one with --only: "
+            + ", ".join(config.models)
+        )
+    return next(iter(config.models.items()))

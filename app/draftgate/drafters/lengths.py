@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from draftgate.config.fields import MAX_LENGTH
-from draftgate.config.schema import AUTO, Drafter
-from draftgate.drafters import formats
-from draftgate.drafters.checkpoint import Checkpoint
+from draftgate.config.schema import Drafter
+from draftgate.drafters.checkpoints import formats
+from draftgate.drafters.checkpoints.checkpoint import Checkpoint
 from draftgate.drafters.findings import Report
 from draftgate.drafters.methods import describe
-from draftgate.speculation.setting import Setting
+from draftgate.speculation.setting import AUTO, Setting
 
 _LONGEST_DFLY = 16
 

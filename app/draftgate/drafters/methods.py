@@ -17,6 +17,8 @@ class Method:
     """Whether it drafts a block of a trained size in one pass."""
     needs_length: bool = False
     """Whether vLLM has no default length for it."""
+    vllm_decides: bool = False
+    """Whether `auto` leaves the length to vLLM, whose other defaults go with its own."""
 
 
 # In AMD's sweeps, step-by-step drafters were fastest at 3 to 7, and block drafters mostly at 7.
@@ -41,6 +43,8 @@ OTHERS = {
     "mlp_speculator": Method("MLP speculator", 3, (1, 2, 3)),
     "dfly": Method("DFly", 3, (1, 2, 3), block=True),
     "extract_hidden_states": Method("extract_hidden_states", 1, (1,), learned=False),
+    "single_forward": Method("single forward", 7, (7,), vllm_decides=True),
+    "double_forward": Method("double forward", 15, (15,), vllm_decides=True),
     "custom_class": Method("custom class", 3, (1, 2, 3), learned=False),
 }
 

@@ -4,21 +4,26 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from draftgate.config.facts import judge_for
-from draftgate.config.schema import NONE, UNKNOWN, UNNAMED, Config, Drafter, Model
-from draftgate.drafters import formats
-from draftgate.drafters.agreement import check_agreement, check_known_target, check_options
-from draftgate.drafters.checkpoint import Checkpoint, Shelf
-from draftgate.drafters.files import Unreadable
+from draftgate.config.schema import NONE, UNKNOWN, UNNAMED, Drafter, Model
+from draftgate.config.vllm.facts import target_vllm
+from draftgate.drafters.checkpoints import formats
+from draftgate.drafters.checkpoints.checkpoint import Checkpoint, CheckpointCache
+from draftgate.drafters.checkpoints.files import Unreadable
+from draftgate.drafters.checks.fit import Pairing, check_fit
+from draftgate.drafters.checks.memory import check_reserve
+from draftgate.drafters.checks.sampling import check_defaults
+from draftgate.drafters.checks.vllm_support import (
+    check_agreement,
+    check_known_target,
+    check_options,
+    check_settings,
+)
 from draftgate.drafters.findings import Finding, Report, errors_in
-from draftgate.drafters.fit import Pairing, check_fit
 from draftgate.drafters.lengths import check_lengths, choose_lengths
 from draftgate.drafters.methods import describe, vllm_name
-from draftgate.drafters.quirks import check_settings
-from draftgate.drafters.reserve import check_reserve
-from draftgate.drafters.resolve import Resolution, open_target
-from draftgate.drafters.sampling import check_defaults
+from draftgate.drafters.source import Resolution, open_target
 from draftgate.messages.launch import Speculation
+from draftgate.speculation.setting import AUTO
 
 _NGRAM_WINDOW = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
@@ -38,20 +43,22 @@ class Plan:
         return errors_in(self.findings)
 
 
-def plan_drafter(name: str, model: Model, drafter: str, shelf: Shelf | None = None) -> Plan:
+def plan_drafter(
+    name: str, model: Model, drafter: str, cache: CheckpointCache | None = None
+) -> Plan:
     """Blocks while it reads the checkpoints. One that cannot be read gives a warning."""
-    shelf = shelf or Shelf()
-    declared = _carried_drafter(model, shelf) if drafter == NONE else model.drafters[drafter]
+    cache = cache or CheckpointCache()
+    declared = _carried_drafter(model, cache) if drafter == NONE else model.drafters[drafter]
     if declared is None:
         return Plan(None, model.engine_options(NONE), model.environment(NONE), ())
     about_target = Report(f"models.{name}.model")
     report = Report(about_target.place if drafter == NONE else f"models.{name}.drafters.{drafter}")
-    resolved = Resolution(model, drafter, declared, shelf, report)
+    resolved = Resolution(model, drafter, declared, cache, report)
     method, draft, known = resolved.method, resolved.draft, describe(resolved.method)
 
-    judge = judge_for(resolved.env)
+    vllm = target_vllm(resolved.env)
     if resolved.target:
-        check_known_target(resolved.target, judge_for(model.env), about_target)
+        check_known_target(resolved.target, target_vllm(model.env), about_target)
     if known.learned:
         if resolved.target_failure:
             about_target.unread(resolved.target_failure)
@@ -61,15 +68,22 @@ def plan_drafter(name: str, model: Model, drafter: str, shelf: Shelf | None = No
     if draft and draft is not resolved.target:
         _check_encoding(draft, report)
     check_settings(resolved, model.model, report)
-    check_options(declared.engine, judge, report)
-    check_agreement(resolved, judge, report)
-    check_defaults(model, drafter, shelf, judge, report)
+    check_options(declared.engine, vllm, report)
+    check_agreement(resolved, vllm, report)
+    check_defaults(model, drafter, cache, vllm, report)
+    if (
+        known.vllm_decides
+        and declared.num_speculative_tokens == AUTO
+        and not declared.candidate_lengths
+    ):
+        report.note(f"vLLM chooses the length of {method}. Give candidate_lengths to use `auto`.")
+        declared = declared.model_copy(update={"num_speculative_tokens": None})
     lengths = choose_lengths(declared, method, draft)
     check_lengths(declared, lengths, method, draft, report)
     check_reserve(resolved, declared, lengths, report)
 
     length, keys = declared.num_speculative_tokens, resolved.keys
-    unsaid = judge.facts.refusals.get("num_speculative_tokens=None", {})
+    unsaid = vllm.facts.refusals.get("num_speculative_tokens=None", {})
     needs_length = known.needs_length or ("mtp" in unsaid and draft and draft is resolved.target)
     if length is None and needs_length and not (resolved.carried or lengths.candidates):
         report.error(
@@ -108,17 +122,12 @@ def check_target(target: Checkpoint, report: Report) -> bool:
     return True
 
 
-def name_drafters(config: Config) -> Config:
-    models = {name: name_drafter(model, Shelf()) for name, model in config.models.items()}
-    return config.model_copy(update={"models": models})
-
-
-def name_drafter(model: Model, shelf: Shelf) -> Model:
+def name_drafter(model: Model, cache: CheckpointCache) -> Model:
     """Names a drafter that was written in place with no method after its checkpoint's."""
     declared = model.drafters.get(UNNAMED)
     if declared is None or declared.method:
         return model
-    method = Resolution(model, UNNAMED, declared, shelf, Report("")).method
+    method = Resolution(model, UNNAMED, declared, cache, Report("")).method
     if method in (UNKNOWN, NONE, *model.drafters) or not method.isidentifier():
         return model
     drafters = {method if key == UNNAMED else key: value for key, value in model.drafters.items()}
@@ -126,10 +135,10 @@ def name_drafter(model: Model, shelf: Shelf) -> Model:
     return model.model_copy(update={"drafters": drafters, "drafter": selected})
 
 
-def _carried_drafter(model: Model, shelf: Shelf) -> Drafter | None:
+def _carried_drafter(model: Model, cache: CheckpointCache) -> Drafter | None:
     """The drafter that vLLM runs unasked when the model is a speculators checkpoint."""
     with suppress(Unreadable):
-        if formats.named_target(open_target(model, NONE, shelf)):
+        if formats.named_target(open_target(model, NONE, cache)):
             return Drafter(model=model.model, num_speculative_tokens=None)
     return None
 

@@ -5,15 +5,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import MappingProxyType
 
-from draftgate.config.facts import judge_for
 from draftgate.config.schema import NONE, Config, Model
-from draftgate.drafters.agreement import check_known_target, check_options, check_target_split
-from draftgate.drafters.checkpoint import Shelf
+from draftgate.config.vllm.facts import target_vllm
+from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
+from draftgate.drafters.checkpoints.files import Unreadable
+from draftgate.drafters.checks.vllm_support import (
+    check_known_target,
+    check_options,
+    check_target_split,
+)
 from draftgate.drafters.devices import check_devices
-from draftgate.drafters.files import Unreadable
 from draftgate.drafters.findings import Finding, Report
 from draftgate.drafters.plan import Plan, check_target, name_drafter, plan_drafter
-from draftgate.drafters.resolve import open_target
+from draftgate.drafters.source import open_target
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,8 @@ def resolve_config(config: Config) -> ResolvedConfig:
     """Blocks while it reads the checkpoints. One that cannot be read gives a warning."""
 
     def resolve(name: str, model: Model) -> ResolvedModel:
-        shelf = Shelf()
-        return resolve_model(name, name_drafter(model, shelf), shelf)
+        cache = CheckpointCache()
+        return resolve_model(name, name_drafter(model, cache), cache)
 
     # In threads, so that a silent hub is waited for once and not once a model.
     with ThreadPoolExecutor(max_workers=8) as pool:
@@ -64,18 +68,18 @@ def resolve_config(config: Config) -> ResolvedConfig:
     return ResolvedConfig(named, MappingProxyType(models), tuple(check_devices(named)))
 
 
-def resolve_model(name: str, model: Model, shelf: Shelf | None = None) -> ResolvedModel:
-    shelf, report = shelf or Shelf(), Report(f"models.{name}.model")
-    about_engine, judge = Report(f"models.{name}.engine"), judge_for(model.env)
-    check_options(model.engine, judge, about_engine)
+def resolve_model(name: str, model: Model, cache: CheckpointCache | None = None) -> ResolvedModel:
+    cache, report = cache or CheckpointCache(), Report(f"models.{name}.model")
+    about_engine, vllm = Report(f"models.{name}.engine"), target_vllm(model.env)
+    check_options(model.engine, vllm, about_engine)
     try:
-        check_target(target := open_target(model, model.drafter, shelf), report)
-        check_known_target(target, judge, report)
+        check_target(target := open_target(model, model.drafter, cache), report)
+        check_known_target(target, vllm, report)
         if model.drafter == NONE:
             check_target_split(target, model.engine, about_engine)
     except Unreadable as failure:
         report.unread(failure)
-    plans = {each: plan_drafter(name, model, each, shelf) for each in (*model.drafters, NONE)}
+    plans = {each: plan_drafter(name, model, each, cache) for each in (*model.drafters, NONE)}
     return ResolvedModel(
         name, model, MappingProxyType(plans), (*report.findings, *about_engine.findings)
     )

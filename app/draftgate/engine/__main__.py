@@ -1,6 +1,5 @@
 """An engine process: `python -m draftgate.engine LAUNCH.json`."""
 
-import contextlib
 import gc
 import os
 import signal
@@ -9,13 +8,13 @@ import traceback
 from pathlib import Path
 
 import uvloop
-from pydantic import ValidationError
 
-from draftgate import installed
 from draftgate.config.nodes import nodes_in
-from draftgate.engine import cpu, validation
-from draftgate.errors import ConfigError, DraftgateError
-from draftgate.messages.launch import Launch, StartFailure
+from draftgate.engine import cpu, failures
+from draftgate.engine.patches import pydantic_errors
+from draftgate.engine.patches.apply import apply
+from draftgate.host import installed
+from draftgate.messages.launch import Launch
 
 
 def main(launch: Launch) -> int:
@@ -26,7 +25,7 @@ def main(launch: Launch) -> int:
         options = launch.options
         if installed.is_cpu_build():
             options = cpu.apply_defaults(options, os.environ, launch.cpu_share)
-        validation.fail_fast()
+        apply("first_bad_item", pydantic_errors.fail_fast)
         # Collecting among the modules' objects would take a fifth of the import, and find nothing.
         gc.disable()
         # Only now: torch reads its thread settings when it is imported.
@@ -35,32 +34,16 @@ def main(launch: Launch) -> int:
         gc.freeze()
         gc.enable()
         if (nodes := nodes_in(options)) and nodes.follows:
-            from draftgate.engine.follower import follow
+            from draftgate.engine.headless import follow
 
-            _report(launch, StartFailure(cause=follow(launch, options)))
+            follow(launch, options)
             os._exit(1)  # A clean exit could wait for workers that wait for the dead one.
-        uvloop.run(serve(launch, options))
+        uvloop.run(serve(launch, options), loop_factory=failures.SignalReportingLoop)
     except Exception as error:
         traceback.print_exc()
-        bad_config = isinstance(error, ConfigError)
-        _report(launch, StartFailure(cause=_cause(error), bad_config=bad_config))
+        failures.report_error(error)
         return 1
     return 0
-
-
-def _report(launch: Launch, failure: StartFailure) -> None:
-    with contextlib.suppress(OSError):  # The supervisor then goes by the log.
-        Path(launch.failure_file).write_text(failure.model_dump_json())
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, DraftgateError):
-        return str(error)
-    if isinstance(error, ValidationError):
-        # Its own text repeats the whole input, which may hold a hub token.
-        problems = (f"{'.'.join(map(str, e['loc']))} {e['msg']}".strip() for e in error.errors())
-        return f"vLLM refused its {error.title}: {'; '.join(problems)}"
-    return f"{type(error).__name__}: {error}"
 
 
 if __name__ == "__main__":

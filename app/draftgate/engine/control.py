@@ -6,10 +6,11 @@ from fastapi import FastAPI
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from draftgate import installed
-from draftgate.engine import support
-from draftgate.engine.lengths import LengthControl
-from draftgate.engine.stats import Tally
+from draftgate.engine import vllm_api
+from draftgate.engine.length.control import LengthControl
+from draftgate.engine.patches import hooks
+from draftgate.engine.stats import EngineCounters
+from draftgate.host import installed
 from draftgate.messages.launch import (
     ABILITIES_ROUTE,
     LENGTH_ROUTE,
@@ -26,15 +27,14 @@ _PATIENCE = 0.2
 
 
 async def control_routes(
-    engine: Any, tally: Tally, lengths: LengthControl, abilities: Abilities | None = None
+    engine: Any, counters: EngineCounters, lengths: LengthControl, abilities: Abilities
 ) -> FastAPI:
-    abilities = abilities or Abilities()
-    can_sleep = "POST /sleep" in (abilities.routes or ())
+    can_sleep = "POST /sleep" in abilities.routes
     sleeping: Polled[bool] = Polled(lambda: engine.is_sleeping())
 
     async def read_length() -> LengthState:
         length, allowed = await lengths.read()
-        tally.settle(length.current, allowed)
+        counters.settle(length.current, allowed)
         return length
 
     router = FastAPI()
@@ -47,15 +47,17 @@ async def control_routes(
             await scheduler.refresh(_PATIENCE)
         if can_sleep and not engine.errored:
             await sleeping.refresh(_PATIENCE)
-        length = scheduler.value or LengthState()
+        patches, failed = hooks.report()
         return EngineStats(
             vllm_version=installed.vllm_version(),
-            counters=tally.settled(),
-            progress=tally.progress,
+            counters=counters.settled(),
+            progress=counters.progress,
             unfinished_requests=engine.output_processor.get_num_unfinished_requests(),
             dead=engine.errored,
-            length=length.model_copy(update={"notes": (*support.warnings(), *length.notes)}),
+            length=scheduler.value or LengthState(),
             sleeping=bool(sleeping.value),
+            patches=patches,
+            warnings=(*vllm_api.warnings(), *failed),
         )
 
     @router.get(ABILITIES_ROUTE)

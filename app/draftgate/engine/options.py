@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 from vllm.config import SpeculativeConfig
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from draftgate.config.option_names import as_flag
+from draftgate.config.flags.names import as_flag
+from draftgate.config.flags.refused import REFUSED, refusal
 from draftgate.config.schema import MODEL_FLAGS, Drafter, Server
-from draftgate.config.vllm_options import REFUSED, refusal
-from draftgate.engine.compat import cli_args
+from draftgate.engine.vllm_api import cli_args
 from draftgate.errors import ConfigError, nearest
 from draftgate.messages.launch import Launch
 

@@ -2,61 +2,83 @@
 
 import socket
 from argparse import Namespace
+from collections.abc import Iterator
 from typing import Any
 
+from starlette.routing import Mount
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.engine.async_llm_engine import AsyncLLMEngine
 from vllm.logger import configure_logging_from_args
 from vllm.usage.usage_lib import UsageContext
 
-from draftgate import installed
-from draftgate.engine import compat, forking, support
+from draftgate.engine import cpu, vllm_api
 from draftgate.engine.control import control_routes, mount_first
-from draftgate.engine.lengths import LengthControl
+from draftgate.engine.length.control import LengthControl
 from draftgate.engine.options import arguments_for
-from draftgate.engine.routes import routes_of
-from draftgate.engine.stats import Tally
+from draftgate.engine.patches.apply import apply
+from draftgate.engine.stats import EngineCounters
+from draftgate.errors import DraftgateError
+from draftgate.host import installed
 from draftgate.messages.launch import ENGINE_SCHEMA, Abilities, Launch
 
 
+def routes_of(router: Any) -> Iterator[str]:
+    """Each as its method and its path."""
+    for route in router.routes:
+        if inner := getattr(route, "original_router", None):  # A newer FastAPI nests them.
+            yield from routes_of(inner)
+        elif isinstance(route, Mount):
+            yield f"GET {route.path}" + "/{file}" * (route.path == "/static")
+        # From 0.35, routes that are switched off stay, to say so.
+        elif not getattr(route.endpoint, "__name__", "").startswith("disabled_"):
+            methods = set(getattr(route, "methods", None) or ["WEBSOCKET"]) - {"HEAD"}
+            yield from (f"{method} {route.path}" for method in methods)
+
+
 async def serve(launch: Launch, options: dict[str, Any]) -> None:
-    if forks := installed.is_cpu_build() and forking.requested():
-        forking.inspect_models_in_place()
-    compat.cli_env_setup()
+    if forks := installed.is_cpu_build() and cpu.forks():
+        cpu.inspect_models_in_place()
+    vllm_api.cli_env_setup()
     # One Namespace serves engine and app: vLLM writes the reasoning parser into it.
     args = arguments_for(launch, options)
     configure_logging_from_args(args)
-    support.require_method(launch.speculation.method if launch.speculation else "")
-    _, sock = compat.setup_server(args, reuse_port=False)
+    vllm_api.require_method(launch.speculation.method if launch.speculation else "")
+    _, sock = vllm_api.setup_server(args, reuse_port=False)
 
-    lengths, tally = LengthControl(launch), Tally()
+    lengths, counters = LengthControl(launch), EngineCounters()
     lengths.prepare(args)
-    engine = _start_engine(args, tally, sock, forks)
+    engine = _start_engine(args, counters, sock, forks)
     try:
         await engine.reset_mm_cache()
         await lengths.attach(engine)
         tasks = await engine.get_supported_tasks()
-        app = compat.build_app(args, tasks, engine.model_config)
+        app = vllm_api.build_app(args, tasks, engine.model_config)
         app.openapi_url = app.openapi_url and ENGINE_SCHEMA  # Where its /docs page will look.
         abilities = Abilities(tasks=tuple(tasks), routes=frozenset(routes_of(app)))
-        mount_first(app, await control_routes(engine, tally, lengths, abilities))
-        await compat.init_app_state(engine, app.state, args, tasks)
-        closing = await compat.serve_http(app, sock=sock, **compat.uvicorn_options(args))
+        control = await control_routes(engine, counters, lengths, abilities)
+        if not apply("control_routes", mount_first, app, control):
+            raise DraftgateError("draftgate cannot add its routes to this vLLM's app")
+        await vllm_api.init_app_state(engine, app.state, args, tasks)
+        closing = await vllm_api.serve_http(app, sock=sock, **vllm_api.uvicorn_options(args))
     finally:
         engine.shutdown()
     await closing
 
 
-def _start_engine(args: Namespace, tally: Tally, sock: socket.socket, forks: bool) -> Any:
+def _start_engine(
+    args: Namespace, counters: EngineCounters, sock: socket.socket, forks: bool
+) -> Any:
     engine_args = AsyncEngineArgs.from_cli_args(args)
+    vllm_api.cli_args.propagate_flash_late_interaction(args, engine_args)
     context = UsageContext.OPENAI_API_SERVER
     config = engine_args.create_engine_config(usage_context=context)
     if forks:
-        forking.fork_engine_core(sock, multimodal=config.model_config.is_multimodal_model)
+        multimodal = config.model_config.is_multimodal_model
+        apply("fork_engine_core", cpu.fork_engine_core, sock, multimodal)
     return AsyncLLMEngine.from_vllm_config(
         vllm_config=config,
         usage_context=context,
-        stat_loggers=[tally.logger],
+        stat_loggers=[counters.logger],
         enable_log_requests=engine_args.enable_log_requests,
         aggregate_engine_logging=engine_args.aggregate_engine_logging,
         disable_log_stats=engine_args.disable_log_stats,

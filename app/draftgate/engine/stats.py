@@ -6,13 +6,13 @@ from typing import Any
 
 from vllm.v1.metrics.loggers import StatLoggerBase
 
-from draftgate.engine import readings
+from draftgate.engine.length import readings
 from draftgate.speculation.counters import Counters
 
 log = logging.getLogger(__name__)
 
 
-class Tally:
+class EngineCounters:
     """Totals over all of an engine's data-parallel ranks."""
 
     def __init__(self) -> None:
@@ -24,9 +24,6 @@ class Tally:
     def logger(self, vllm_config: Any, engine_index: int = 0) -> StatLoggerBase:
         """The factory to pass as one of `stat_loggers`."""
         return _Logger(self, engine_index)
-
-    def counters(self) -> Counters:
-        return self._totals
 
     def add_step(self, rank: int, scheduler: Any, iteration: Any) -> None:
         if (generated := readings.generated(iteration)).output_tokens:
@@ -61,16 +58,16 @@ class Tally:
 
 
 class _Logger(StatLoggerBase):  # type: ignore[misc]
-    def __init__(self, tally: Tally, rank: int) -> None:
-        self._tally, self._rank = tally, rank
+    def __init__(self, counters: EngineCounters, rank: int) -> None:
+        self._counters, self._rank = counters, rank
         self._complained = False
 
     def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
         try:
-            self._tally.add_step(self._rank, scheduler_stats, iteration_stats)
+            self._counters.add_step(self._rank, scheduler_stats, iteration_stats)
         except Exception:
             # An exception here would fail every request, and a frozen count would look a stall.
-            self._tally.progress += 1
+            self._counters.progress += 1
             if not self._complained:
                 self._complained = True
                 log.exception("cannot read this vLLM's statistics: draftgate_* will be incomplete")

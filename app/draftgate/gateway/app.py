@@ -8,24 +8,23 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import Route
 
 from draftgate import __version__
+from draftgate.capture.recorder import Recorders, follow
 from draftgate.config.keys import Keys
-from draftgate.gateway import public, relay
-from draftgate.gateway.access import Access
-from draftgate.gateway.admin import admin_routes
+from draftgate.gateway.api import public
+from draftgate.gateway.api.admin import admin_routes
 from draftgate.gateway.buffers import Buffers
-from draftgate.gateway.capture import Recorders, follow
 from draftgate.gateway.errors import ApiError, describe
-from draftgate.gateway.guard import Guard, route_path
-from draftgate.gateway.reloading import Reloader
-from draftgate.gateway.route_classes import CLOSED, RELAYED
-from draftgate.gateway.side_relay import SideRelay
+from draftgate.gateway.http.access_log import Access
+from draftgate.gateway.http.auth import Guard, route_path
+from draftgate.gateway.relay import inference
+from draftgate.gateway.relay.auxiliary import AuxiliaryRelay
+from draftgate.gateway.relay.exchange import CLIENT_LEFT
+from draftgate.gateway.relay.routes import CLOSED, RELAYED
 from draftgate.supervisor.fleet import Fleet
+from draftgate.supervisor.reload.reloader import Reloader
 
 
-def create_app(
-    fleet: Fleet, keys: Keys, recorders: Recorders | None = None, reloader: Reloader | None = None
-) -> FastAPI:
-    reloader = reloader or Reloader(fleet, keys)
+def create_app(fleet: Fleet, keys: Keys, recorders: Recorders, reloader: Reloader) -> FastAPI:
     settings = fleet.config.server
     app = FastAPI(
         title="draftgate",
@@ -34,20 +33,17 @@ def create_app(
         docs_url=None,
         redoc_url=None,
     )
-    requests = relay.RequestCounts()
+    requests = inference.RequestCounts()
     buffers = app.state.buffers = Buffers(settings.buffer_limit)
     keyed = bool(keys.api or keys.admin)
     for route in RELAYED:
-        kind = relay.Relay if route.path in relay.ROUTES else SideRelay
-        endpoint = kind(
-            route.path, fleet, requests, keyed=keyed, recorders=recorders, buffers=buffers
-        )
+        kind = inference.Relay if route.path in inference.ROUTES else AuxiliaryRelay
+        endpoint = kind(route, fleet, requests, keyed=keyed, recorders=recorders, buffers=buffers)
         app.router.routes.append(Route(route.path, endpoint, methods=[route.method]))
 
     def follow_config() -> None:
         buffers.limit = fleet.config.server.buffer_limit
-        if recorders is not None:
-            follow(recorders, fleet.config)
+        follow(recorders, fleet.config)
 
     reloader.on_change.append(follow_config)
     app.include_router(public.probe_routes(fleet))
@@ -81,12 +77,12 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         if route_path(request.scope) in CLOSED:
             message += " vLLM has it, and draftgate keeps it closed: docs/api.md says why."
         elif error.status_code == 404:
-            message += f" The inference routes take POST: {', '.join(relay.ROUTES)}."
+            message += f" The inference routes take POST: {', '.join(inference.ROUTES)}."
         answer = ApiError(error.status_code, "unknown_route", message, headers=error.headers)
     elif isinstance(error, RequestValidationError):
         answer = ApiError(400, "invalid_request", describe(error.errors()))
     elif isinstance(error, ClientDisconnect):
-        answer = ApiError(relay.CLIENT_LEFT, "client_left", "The client left.")
+        answer = ApiError(CLIENT_LEFT, "client_left", "The client left.")
     else:
         answer = ApiError(500, "internal_error", "The gateway failed. Its log has the details.")
     return answer.response()

@@ -1,6 +1,6 @@
 """What the supervisor and an engine process tell each other."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -13,8 +13,8 @@ ABILITIES_ROUTE = "/draftgate/abilities"
 ENGINE_SCHEMA = "/engine/openapi.json"
 """The gateway's path for an engine's /openapi.json."""
 LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
-INTERPRETER_VARIABLE = "DRAFTGATE_TRITON_INTERPRETER"
-WORKER_DIED = "a worker of vLLM's died (if nobody killed it, the host ran out of memory)"
+
+PatchState = Literal["applied", "not needed", "failed"]
 
 
 class Message(BaseModel):
@@ -57,13 +57,6 @@ class Launch(Message):
     cpu_share: int
     """The number of engines that share this host's cores."""
     socket: str
-    failure_file: str
-    """Where the engine writes a `StartFailure`."""
-
-
-class StartFailure(Message):
-    cause: str
-    bad_config: bool = False
 
 
 class LengthState(Message):
@@ -88,9 +81,9 @@ class LengthChange(Message):
 class Abilities(Message):
     """The answer of `ABILITIES_ROUTE`."""
 
-    tasks: tuple[str, ...] = ("generate",)
-    routes: frozenset[str] | None = None
-    """Each as its method and its path. None if the engine did not say."""
+    tasks: tuple[str, ...]
+    routes: frozenset[str]
+    """Each as its method and its path."""
 
 
 class EngineStats(Message):
@@ -105,3 +98,5 @@ class EngineStats(Message):
     length: LengthState
     sleeping: bool = False
     """Or paused: either way, its requests wait on purpose."""
+    patches: dict[str, PatchState] = {}
+    warnings: tuple[str, ...] = ()

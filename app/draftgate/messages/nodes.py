@@ -9,7 +9,7 @@ from draftgate.messages.launch import Message
 from draftgate.speculation.setting import Length
 
 
-class Terms(Message):
+class ConfigDigest(Message):
     """All that must be the same in the engines of a group."""
 
     drafter: str
@@ -17,7 +17,7 @@ class Terms(Message):
     parts: dict[str, str]
     """A digest of each, since an option may be secret."""
 
-    def differences(self, other: "Terms") -> list[str]:
+    def differences(self, other: "ConfigDigest") -> list[str]:
         names = self.parts | other.parts
         return [name for name in names if self.parts.get(name) != other.parts.get(name)]
 
@@ -31,12 +31,12 @@ class NodeFailure(Message):
         return (ConfigError if self.bad_config else DraftgateError)(self.cause)
 
 
-class Presence(Message):
+class FollowerState(Message):
     """From a follower."""
 
     rank: int
-    selected: Terms | None = None
-    offers: tuple[Terms, ...] = ()
+    selected: ConfigDigest | None = None
+    offers: tuple[ConfigDigest, ...] = ()
     """All that it could start."""
     run: str | None = None
     """The last that it joined."""
@@ -51,16 +51,16 @@ class GroupRun(Message):
     """One life of the group's engines."""
 
     id: str
-    terms: Terms
+    digest: ConfigDigest
     length: Length | None
 
 
-class Summons(Message):
+class LeaderState(Message):
     """From the leader."""
 
     run: GroupRun | None = None
     serving: bool = False
     busy: bool = False
     """Whether requests are in flight."""
-    dismissal: NodeFailure | None = None
+    exit_reason: NodeFailure | None = None
     """Why the follower is to exit."""

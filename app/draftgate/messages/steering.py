@@ -1,15 +1,44 @@
-"""What the engine process and the scheduler in vLLM's EngineCore process tell each other."""
+"""What the engine process, vLLM's scheduler and its workers tell each other about the length."""
+
+from typing import Literal, NamedTuple
 
 from draftgate.messages.launch import Message
 from draftgate.speculation.setting import Length
 
-DIRECTIVE_VARIABLE = "DRAFTGATE_LENGTH_PLAN"
-"""Carries the `Directive`. vLLM's `additional_config` would do, but it keys the compile cache."""
+ACTION = "draftgate_action"
+"""An attribute of a `SchedulerOutput`. All ranks get the same, so none drafts alone."""
+
+DrafterAction = Literal["run", "time", "skip"]
+
+SETTINGS_VARIABLE = "DRAFTGATE_LENGTH_PLAN"
+"""Carries `LengthSettings`. vLLM's `additional_config` would do, but keys the compile cache."""
 UTILITY = "draftgate_length"
-"""The method added to EngineCore, which answers with a `Readout`."""
+"""The method added to EngineCore, which answers with a `LengthReport`."""
 
 
-class Directive(Message):
+class DrafterTiming(NamedTuple):
+    """The drafter's time in a step of so many tokens."""
+
+    tokens: int
+    seconds: float
+
+
+class WorkerReport(NamedTuple):
+    """From a worker that can skip and time its drafter."""
+
+    cached: bool
+    """Whether the drafter keeps a cache, in which skipping leaves holes."""
+    timing: DrafterTiming | None
+    """The latest that has ended since the last report. On a GPU it is an earlier step's."""
+
+
+class IdsWithReport(list[str]):
+    """Carries a report as the `req_ids` of a `ModelRunnerOutput`, which takes no attribute."""
+
+    report: WorkerReport
+
+
+class LengthSettings(Message):
     """What the engine process asks of the scheduler."""
 
     candidates: tuple[int, ...] = ()
@@ -19,7 +48,7 @@ class Directive(Message):
     per_request: bool = False
 
 
-class Readout(Message):
+class LengthReport(Message):
     """What a scheduler answers. Counts run from its start."""
 
     setting: Length
@@ -34,8 +63,5 @@ class Readout(Message):
     allowed_draft_tokens: int
     unskippable: str | None = None
     """Why the drafter runs at length 0."""
-    cramped: bool = False
+    lacks_kv_room: bool = False
     """Whether the drafter's next trial waits for room in the KV cache."""
-    decode_steps: int = 0
-    decode_tokens: int = 0
-    """These two are released fields that stay 0: the engine process counts decode steps."""

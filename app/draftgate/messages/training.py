@@ -40,7 +40,7 @@ class Job(BaseModel):
     """The trainer's own."""
 
 
-class Checkup(BaseModel):
+class Validation(BaseModel):
     """The head at one moment, on the samples kept from its training."""
 
     step: int
@@ -60,10 +60,10 @@ class Learning(BaseModel):
     seconds: float = 0
     progress: float = 0
     """From 0 to 1, by the time or by the steps, whichever ends first."""
-    curve: list[Checkup] = []
+    curve: list[Validation] = []
 
     @property
-    def best(self) -> Checkup:
+    def best(self) -> Validation:
         return max(self.curve, key=lambda point: (point.accepted_length, -point.loss))
 
 

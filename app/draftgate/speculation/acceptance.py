@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import sqrt
 from typing import NamedTuple
 
-from draftgate.speculation.changes import ChangeDetector
+from draftgate.speculation.shifts import ChangeDetector
 from draftgate.speculation.step import Step
 
 MEMORY = 5000

@@ -10,25 +10,6 @@ from draftgate.speculation.leads import Leads, challenger, compare, winner
 from draftgate.speculation.probing import HOLD, WATCH_GAP, Probe, Prober
 from draftgate.speculation.step import Step
 
-# isort: split
-# Released under this module.
-from draftgate.speculation.gain import GAIN_DOUBT, IDLE_STEPS, STALL  # noqa: F401
-from draftgate.speculation.leads import CONFIDENCE, MARGIN  # noqa: F401
-from draftgate.speculation.probing import (  # noqa: F401
-    BASELINE_BUDGET,
-    BASELINE_DOUBT,
-    BUDGET,
-    EAGER_WATCH_BUDGET,
-    HORIZON,
-    LEAST_HORIZON,
-    LEAST_LOSS,
-    LOOK_AHEAD,
-    SAVINGS,
-    UNTRIED_FAR_OFF,
-    WATCH_BUDGET,
-)
-from draftgate.speculation.retired import FAR_OFF, IDLE_MEMORY  # noqa: F401
-
 OPENING_STEPS = 5
 """Steps at the starting length before the first decision."""
 LONGEST_HOLD = 16
@@ -146,7 +127,7 @@ class Controller:
         if not step.length:
             return
         self._drafted_at = self._steps
-        judged = step.witnesses or step
+        judged = step.whole_requests or step
         if not judged.requests and self.current:
             # Holes only lower acceptance, so they can end drafting but must not keep it off.
             judged = step

@@ -77,7 +77,7 @@ class GainMeter:
             if step.length:
                 saved = decoding * (tokens * plain / cost - 1)
                 regret = cost / plain - tokens / (1 - self._share)
-                if (judged := step.witnesses or step).requests:
+                if (judged := step.whole_requests or step).requests:
                     shortfall = cost / plain - judged.tokens / judged.requests
             plain *= tokens
         prefill = step.seconds - decoding if step.prefill else 0.0

@@ -31,7 +31,7 @@ class Rest:
         self._first: Set[str] = frozenset()
 
     @property
-    def solvent(self) -> bool:
+    def within_budget(self) -> bool:
         """Whether the budget has made up for the last trial or mending."""
         return self._debt <= 0
 
@@ -40,7 +40,7 @@ class Rest:
         """Whether drafting has won, but would lose while so many requests have holes."""
         return self._pause > 0
 
-    def advance(self, standing: int, engaged: bool, witnesses: Set[str]) -> None:
+    def advance(self, standing: int, engaged: bool, whole_requests: Set[str]) -> None:
         """Sets the phase of the next step. `standing` is the length in force, probes aside.
 
         It does not fall asleep while `engaged`: in a probe, or in mending a prompt.
@@ -50,10 +50,10 @@ class Rest:
         elif self.phase == "awake":
             if self._at_zero >= SETTLE and not engaged:
                 self.phase = "asleep"
-        elif not (self.phase == "trial" and (engaged or self._pays(witnesses))):
+        elif not (self.phase == "trial" and (engaged or self._pays(whole_requests))):
             self.phase = "asleep"
-            if self.solvent and witnesses:
-                self.phase, self._first, self._deficit = "trial", witnesses, 0.0
+            if self.within_budget and whole_requests:
+                self.phase, self._first, self._deficit = "trial", whole_requests, 0.0
                 self._trials += 1
 
     def observe(self, reading: Reading, mending: float, holes: bool) -> None:
@@ -76,7 +76,7 @@ class Rest:
         if self._regret > STAKES[0]:
             self._regret, self._pause = 0.0, self._regret / WAKING_BUDGET
 
-    def _pays(self, witnesses: Set[str]) -> bool:
+    def _pays(self, whole_requests: Set[str]) -> bool:
         """A trial lasts while it pays, until the requests that began it have ended."""
         stake = STAKES[(self._trials - 1) % len(STAKES)]
-        return self._deficit <= stake and not self._first.isdisjoint(witnesses)
+        return self._deficit <= stake and not self._first.isdisjoint(whole_requests)

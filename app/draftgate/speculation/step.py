@@ -17,7 +17,7 @@ class Step:
     """The seconds that skipping the drafter would have saved. None if it ran and was not timed."""
     mending: float = 0.0
     """The share of its tokens that were computed again, to mend a cached prompt."""
-    witnesses: "Step | None" = None
+    whole_requests: "Step | None" = None
     """The step as its requests with whole drafter caches saw it, if some have holes."""
 
     def __init__(

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from draftgate.config.schema import NONE
+from draftgate.drafters.blocking import can_run
 from draftgate.drafters.plan import plan_drafter
-from draftgate.errors import DraftgateError
-from draftgate.speculation.setting import Length as Length
-from draftgate.speculation.setting import offered
-from draftgate.supervisor.admission import can_run
-from draftgate.supervisor.model import Supervisor, Swap
-from draftgate.supervisor.starter import Choice, with_length
+from draftgate.speculation.setting import Length, offered
+from draftgate.supervisor.choice import Choice
+from draftgate.supervisor.commands import KeepDrafter, SetLength, Swap
+from draftgate.supervisor.model import Supervisor
+from draftgate.supervisor.nodes.peers import Peers
 
 
 @dataclass
@@ -21,7 +21,12 @@ class ChangeDenied(Exception):
 
 
 async def change(
-    supervisor: Supervisor, drafter: str | None, length: Length | None, *, skip_check: bool
+    supervisor: Supervisor,
+    peers: Peers,
+    drafter: str | None,
+    length: Length | None,
+    *,
+    skip_check: bool,
 ) -> Swap | None:
     """The swap that was begun, or None if the change needed no restart and is made."""
     declared = [*supervisor.model.drafters, NONE]
@@ -31,11 +36,11 @@ async def change(
             f"The config declares no such drafter. The choices: {', '.join(declared)}.",
         )
     serving = require_settled(supervisor)
-    if drafter is None or (drafter == serving.drafter and supervisor.engine):
+    if drafter is None or (drafter == serving.drafter and supervisor.status.engine):
         if length is not None:
-            await _set_length(supervisor, length)
+            await set_length(supervisor, length)
         if drafter:
-            supervisor.keep_drafter()
+            await supervisor.send(KeepDrafter()).outcome()
         return None
 
     # Read afresh: the checkpoint may have been replaced since start-up.
@@ -49,21 +54,22 @@ async def change(
             _require_offered(length, speculation.length, speculation.candidates)
         else:
             _require_offered(length, 0, ())
-        choice = with_length(choice, length)
-    require_settled(supervisor)
-    if objection := supervisor.objection(supervisor.model, choice):
-        raise ChangeDenied("nodes_disagree", f"Nothing was changed: {objection}.")
-    return supervisor.request_swap(choice)
+        choice = choice.with_length(length)
+    serving = require_settled(supervisor)
+    if mismatch := peers.mismatch(supervisor.model, choice):
+        raise ChangeDenied("nodes_disagree", f"Nothing was changed: {mismatch}.")
+    return supervisor.send(Swap(serving.drafter, choice))
 
 
 def require_settled(supervisor: Supervisor) -> Choice:
-    swap = supervisor.last_swap
-    if swap and not swap.done.is_set():
-        doing = f"swapping to '{swap.choice.drafter}'"
-    elif supervisor.choice and (supervisor.gate.is_open or supervisor.state == "failed"):
-        return supervisor.choice
+    """The drafter that serves."""
+    status = supervisor.status
+    if status.choice and supervisor.is_settled:
+        return status.choice
+    if status.last_swap and status.is_swapping:
+        doing = f"swapping to '{status.last_swap.choice.drafter}'"
     else:
-        doing = "restarting or stopping" if supervisor.state == "ready" else supervisor.state
+        doing = "restarting or stopping" if status.state == "ready" else status.state
     raise ChangeDenied(
         "busy", f"The model is {doing}. Nothing was changed: try again when it is ready."
     )
@@ -79,19 +85,10 @@ def _require_offered(length: Length, setting: Length | None, candidates: tuple[i
         )
 
 
-async def _set_length(supervisor: Supervisor, length: Length) -> None:
-    if not (engine := supervisor.engine):
+async def set_length(supervisor: Supervisor, length: Length) -> None:
+    if not supervisor.status.engine:
         raise ChangeDenied("busy", "The model has failed. Select a drafter to start it again.")
-    state = supervisor.length
+    state = supervisor.status.length
     _require_offered(length, state.setting, state.candidates)
-    if not state.candidates:
-        return
-    try:
-        await engine.set_length(length)
-    except DraftgateError as error:
-        raise ChangeDenied("busy", f"The length was not changed: {error}.") from error
-    if supervisor.choice and supervisor.choice.drafter == engine.drafter:
-        supervisor.remember_length(length)
-
-
-Refused = ChangeDenied  # The released name.
+    if state.candidates and (error := await supervisor.send(SetLength(length)).outcome()):
+        raise ChangeDenied("busy", f"The length was not changed: {error}.")

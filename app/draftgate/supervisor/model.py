@@ -1,364 +1,295 @@
-"""One model's life. Others read a supervisor and ask things of it, and it alone writes."""
+"""One model's life. Its `run` task is the only writer: others read `status` and send commands."""
 
 import asyncio
 import logging
 import time
-from dataclasses import dataclass, field
-from typing import Any
+from collections import deque
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from draftgate.config.schema import NONE, Model
-from draftgate.drafters.plan import Plan
-from draftgate.drafters.resolved import ResolvedModel, resolve_model
-from draftgate.messages.launch import LengthState
+from draftgate.drafters.resolved import ResolvedModel
+from draftgate.errors import DraftgateError
 from draftgate.speculation.setting import Length
-from draftgate.supervisor import canary, incidents
 from draftgate.supervisor.adapters import Adapters
-from draftgate.supervisor.gate import Gate, Reason
-from draftgate.supervisor.incidents import Incident
-from draftgate.supervisor.ledger import Labels, Ledger
-from draftgate.supervisor.lifecycle import State as State
-from draftgate.supervisor.lifecycle import check_change
-from draftgate.supervisor.process import EngineProcess
-from draftgate.supervisor.stamps import Stamp, stamp
-from draftgate.supervisor.starter import Choice, Started, Starter, StartError
-from draftgate.supervisor.starter import with_length as with_length
-from draftgate.supervisor.terms import terms_of
+from draftgate.supervisor.admission.gate import Gate
+from draftgate.supervisor.admission.ticket import Reason
+from draftgate.supervisor.choice import Choice
+from draftgate.supervisor.commands import Adopt, Command, KeepDrafter, SetLength, Swap
+from draftgate.supervisor.counts import Labels, Ledger
+from draftgate.supervisor.engine import diagnosis
+from draftgate.supervisor.engine.diagnosis import StartError
+from draftgate.supervisor.engine.fingerprint import fingerprint
+from draftgate.supervisor.engine.launcher import Launcher
+from draftgate.supervisor.engine.process import EngineProcess
+from draftgate.supervisor.restarts import RestartPolicy
+from draftgate.supervisor.status import IllegalChange, Status, check_change
+from draftgate.waiting import Notifier, first_of
 
 log = logging.getLogger(__name__)
 
-
-@dataclass
-class Swap:
-    previous: str
-    choice: Choice
-    started: float = field(default_factory=time.time)
-    finished: float | None = None
-    error: str | None = None
-    done: asyncio.Event = field(default_factory=asyncio.Event)
-    resolved: ResolvedModel | None = None
-    """The model's new settings, where a reload brings some."""
-    devices: tuple[int, ...] | None = None
-    selects: bool = True
-    """False for a mere restart, which does not accept a fallback."""
-
-    def finish(self, error: str | None) -> None:
-        if not self.done.is_set():
-            self.finished, self.error = time.time(), error
-            self.done.set()
+Sent = TypeVar("Sent", bound=Command)
+_SHUTTING_DOWN = "the server is shutting down"
 
 
 class Supervisor:
-    def __init__(self, name: str, model: Model, starter: Starter, window: float) -> None:
-        self.name, self.model = name, model
-        self.gate = Gate(
-            name, model.max_queued_requests, model.hold_timeout, model.quarantine_seconds
-        )
+    def __init__(
+        self, name: str, model: Model, launcher: Launcher, restarts: RestartPolicy, news: Notifier
+    ) -> None:
+        """`news` is notified of every change of `status`."""
+        self.name = name
+        self.gate = Gate(name, model)
         self.gate.refuse("model_loading", "is still loading. Try again shortly", 5)
-        self.ledger = Ledger(window)
-        self.plans: dict[str, Plan] = {}
-        self.selected = model.drafter
-        """The operator's choice, which `choice` departs from after a fallback."""
-        self.choice: Choice | None = None
-        self.restarts = {"crash": 0, "stall": 0, "swap": 0}
-        self.last_incident: Incident | None = None
-        self.last_swap: Swap | None = None
-        self.cards: dict[str, dict[str, Any]] = {}
-        self.adapters = Adapters()
-        self.resolved: ResolvedModel | None = None
-        self.weights: Stamp = frozenset()
-        """Of the local checkpoints, as the engine loaded them."""
-        self.tasks: tuple[str, ...] = ()
-        self._state: State = "starting"
-        self._starter = starter
-        self._started: Started | None = None
-        self._swap_asked = asyncio.Event()
-        self._failures = self._series = 0
-        self._excused_series: int | None = None
+        self.ledger, self.adapters = Ledger(launcher.settings.metrics_window), Adapters()
+        self._launcher, self._restarts, self._news = launcher, restarts, news
+        self._status = Status(model, model.drafter)
+        self._commands: deque[Command] = deque()
+        """The first may be under way."""
+        self._writer: asyncio.Task[Any] | None = None
         self._ready_since = 0.0
 
     @property
-    def state(self) -> State:
-        return self._state
+    def status(self) -> Status:
+        for command in reversed(self._commands):
+            if isinstance(command, Swap):
+                return replace(self._status, last_swap=command)
+        return self._status
 
     @property
-    def last_error(self) -> StartError | None:
-        return self.last_incident.error if self.last_incident else None
-
-    @property
-    def engine(self) -> EngineProcess | None:
-        return self._started.engine if self._started else None
-
-    @property
-    def fallen_back(self) -> bool:
-        return self.choice is not None and self.choice.drafter != self.selected
-
-    @property
-    def length(self) -> LengthState:
-        stats = self.engine.stats.value if self.engine else None
-        return stats.length if stats else LengthState()
-
-    @property
-    def warnings(self) -> list[str]:
-        """What is wrong with the engine that runs now."""
-        warnings = [*(self._started.warnings if self._started else ()), *self.length.notes]
-        stats = self.engine.stats.value if self.engine else None
-        if stats and stats.counters.drafts and not canary.is_poor(stats.counters):
-            warnings = canary.withdrawn(warnings)
-        if self.fallen_back:
-            warnings.append(
-                f"serving without a drafter: the engine kept failing with '{self.selected}'. "
-                "See last_error and the engine log, then select the drafter again"
-            )
-        return warnings
+    def model(self) -> Model:
+        return self._status.model
 
     @property
     def adapter_names(self) -> tuple[str, ...]:
         return self.adapters.names(self.model.adapters)
 
-    async def note_adapter(
-        self, request: dict[str, Any], engine: EngineProcess, *, loaded: bool
-    ) -> None:
-        self.adapters.note(request, loaded=loaded)
-        self.cards = await engine.cards()
+    @property
+    def is_settled(self) -> bool:
+        """Whether no start, restart or swap is under way or due."""
+        status = self.status
+        return not status.is_swapping and (self.gate.is_open or status.state == "failed")
 
-    def adopt(self, resolved: ResolvedModel) -> None:
-        """Takes on new settings. Those that an engine starts with wait for its next start."""
-        model = resolved.model
-        self.resolved, self.model, self.plans = resolved, model, dict(resolved.plans)
-        self.gate.set_limits(
-            model.max_queued_requests, model.hold_timeout, model.quarantine_seconds
-        )
-        if self.engine:
-            self.engine.stall_timeout = model.stall_timeout
-        if self.engine and self.engine.drafter == model.drafter:
-            self.selected = model.drafter
+    async def settled(self, timeout: float) -> None:
+        await self._news.until(lambda: self.is_settled or self._status.state == "stopped", timeout)
 
-    def objection(self, model: Model, choice: Choice) -> str | None:
-        """Why the model's other nodes could not start this."""
-        leader = self._starter.leader
-        return leader.objection(terms_of(model, choice.drafter, choice.plan)) if leader else None
+    def send(self, command: Sent) -> Sent:
+        if self._status.state == "stopped":
+            command.finish(_SHUTTING_DOWN)
+        else:
+            self._commands.append(command)
+            self._news.notify()
+        return command
 
-    def request_swap(
-        self,
-        choice: Choice,
-        resolved: ResolvedModel | None = None,
-        devices: tuple[int, ...] | None = None,
-    ) -> Swap:
-        assert self.choice
-        if resolved is None:
-            self.plans[choice.drafter] = choice.plan
-        self.last_swap = Swap(self.choice.drafter, choice, resolved=resolved, devices=devices)
-        self._swap_asked.set()
-        return self.last_swap
-
-    def restart_gently(self) -> bool:
-        """Once its requests are done. False if it is not serving undisturbed now."""
-        if not (self.choice and self.gate.is_open) or self._swap_asked.is_set():
-            return False
-        self.request_swap(self.choice).selects = False
-        return True
-
-    def remember_length(self, length: Length) -> None:
-        """So that a restart keeps a length that was set live."""
-        assert self.choice
-        self.choice = with_length(self.choice, length)
-
-    def keep_drafter(self) -> None:
-        """Makes the drafter that serves the selected one, which accepts a fallback."""
-        assert self.choice
-        self.selected = self.choice.drafter
-
-    def shut(self, *, at_once: bool = False) -> None:
-        """Takes no more requests. `at_once` also ends those that are running."""
-        self.gate.shut()
-        if at_once:
-            self.gate.interrupt(Reason.SHUTDOWN)
-
-    async def retire(self) -> None:
-        """After `run` has ended."""
-        if engine := self.engine:
-            await self._stop(engine)
-        await self._starter.stop_all(self.name)  # One that was still starting.
-
-    async def run(self, resolved: ResolvedModel | None = None) -> None:
-        resolved = resolved or await asyncio.to_thread(resolve_model, self.name, self.model)
-        self.model, self.selected = resolved.model, resolved.model.drafter
-        self.resolved = resolved
-        self.plans = {**resolved.plans, **self.plans}  # Any that a caller gave beforehand stand.
-        self.choice = Choice(self.selected, self.plans[self.selected])
+    async def run(self, resolved: ResolvedModel) -> None:
+        """Until cancelled. The engine is then left running, for its last requests."""
+        self._writer, drafter = asyncio.current_task(), resolved.model.drafter
+        self._adopt(resolved)
+        self._update(selected=drafter, choice=Choice(drafter, resolved.plans[drafter]))
         try:
             # No second try here: an operator is waiting for the cause.
-            if await self._start(self.choice):
+            if await self._start(self._choice):
                 self._give_up()
             while True:
-                await self._next_event()
-                if self._swap_asked.is_set():
-                    await self._swap()
-                elif self.engine:
-                    await self._recover(self.engine)
+                engine = self._status.engine
+                asked = self._news.until(lambda: self._commands)
+                await first_of(asked, *([engine.fault] if engine else []))
+                if self._commands:
+                    error = await self._carry_out(self._commands[0])
+                    self._commands.popleft().finish(error)
+                    self._news.notify()
+                elif engine:
+                    await self._recover(engine)
         finally:
-            self._become("stopped")
-            if self.last_swap:
-                self.last_swap.finish("the server is shutting down")
+            self._update(state="stopped")
+            for command in self._commands:
+                command.finish(_SHUTTING_DOWN)
 
-    def _become(self, state: State) -> None:
-        check_change(self.name, self._state, state)
-        self._state = state
+    @property
+    def _choice(self) -> Choice:
+        assert self._status.choice
+        return self._status.choice
 
-    async def _next_event(self) -> None:
-        asked = asyncio.create_task(self._swap_asked.wait())
-        events: list[asyncio.Future[Any]] = [asked, *([self.engine.fault] if self.engine else [])]
+    def _update(self, **changes: Any) -> None:
+        if asyncio.current_task() is not self._writer:
+            raise IllegalChange(f"only {self.name}'s own task may change it: send it a command")
+        if "state" in changes:
+            check_change(self.name, self._status.state, changes["state"])
+        self._status = replace(self._status, **changes)
+        self._news.notify()
+
+    async def _carry_out(self, command: Command) -> str | None:
+        """Gives the error, if it failed."""
+        match command:
+            case Swap():
+                if error := await self._swap(command):
+                    log.error("%s: swap to %s failed: %s", self.name, command.choice.drafter, error)
+                return error
+            case SetLength():
+                return await self._set_length(command.length)
+            case KeepDrafter():
+                self._update(selected=self._choice.drafter)
+            case Adopt():
+                self._adopt(command.resolved)
+        return None
+
+    def _adopt(self, resolved: ResolvedModel) -> None:
+        model = resolved.model
+        self._update(resolved=resolved, model=model, plans=resolved.plans)
+        self.gate.set_limits(model)
+        if (engine := self._status.engine) and engine.drafter == model.drafter:
+            self._update(selected=model.drafter)
+
+    async def _set_length(self, length: Length) -> str | None:
+        if not (engine := self._status.engine):
+            return "the model has failed"
+        setting = asyncio.create_task(engine.client.set_length(length))
         try:
-            await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
+            # A stalled engine must not keep its own restart waiting.
+            await first_of(setting, engine.fault)
+            if not setting.done():
+                return "the engine failed. Try again"
+            setting.result()
+        except DraftgateError as error:
+            return str(error)
         finally:
-            asked.cancel()
+            setting.cancel()
+        self._update(choice=self._choice.with_length(length))
+        return None
 
     async def _start(self, choice: Choice, new: ResolvedModel | None = None) -> StartError | None:
         """`new` settings are taken on only if the engine starts with them."""
-        began, resolved = time.monotonic(), new or self.resolved
-        model, doubts = (
-            new.model if new else self.model,
-            resolved.target_findings if resolved else (),
-        )
-        weights = await asyncio.to_thread(stamp, model, choice.plan)
+        began, resolved = time.monotonic(), new or self._status.resolved
+        assert resolved
+        weights = await asyncio.to_thread(fingerprint, resolved.model, choice.plan)
         try:
-            started = await self._starter.start(self.name, model, choice, self.adapters)
+            engine, warnings = await self._launcher.start(resolved, choice, self.adapters)
         except StartError as error:
-            self.last_incident = incidents.at_start(error, model.model, choice, doubts)
-            return self.last_error
+            incident = diagnosis.at_start(
+                error, resolved.model.model, choice, resolved.target_findings
+            )
+            self._update(last_incident=incident)
+            return incident.error
         if new:
-            self.adopt(new)
-        self.weights, self.tasks = weights, started.engine.abilities.tasks
-        self._started, self.choice, self.cards = started, choice, started.cards
+            self._adopt(new)
+        tasks = engine.client.abilities.tasks
+        self._update(
+            engine=engine, choice=choice, start_warnings=warnings, weights=weights, tasks=tasks
+        )
         self._ready_since = time.monotonic()
         self.ledger.open(Labels(choice.drafter, choice.method), self._ready_since)
-        started.engine.begin_service(
-            self.model.stall_timeout,
+        engine.begin_service(
+            lambda: self.model.stall_timeout,
             self.gate.in_use,
             lambda counts: self.ledger.add(counts, time.monotonic()),
         )
-        self._open(started.engine)
+        self._open(engine)
         seconds = self._ready_since - began
         log.info("%s: ready in %.0f s, drafter %s", self.name, seconds, choice.drafter)
         return None
 
     def _open(self, engine: EngineProcess) -> None:
-        self._become("ready")
+        self._update(state="ready")
         self.gate.open(engine)
 
     def _give_up(self) -> None:
-        self._become("failed")
+        self._update(state="failed")
         self.gate.refuse("model_failed", "could not be started. The server's log says why", 60)
 
+    def _count_restart(self, reason: str) -> None:
+        counts = self._status.restarts
+        self._update(restarts={**counts, reason: counts[reason] + 1})
+
     async def _stop(self, engine: EngineProcess) -> None:
-        self._started = None
+        self._update(engine=None)
         if engine.fault.done():
             fault = engine.fault.result()
-            self.last_incident = incidents.in_service(StartError(fault, engine.log), engine.drafter)
-            log.error("%s: engine %s: %s", self.name, fault.reason, self.last_error)
+            incident = diagnosis.in_service(StartError(fault, engine.log), engine.drafter)
+            self._update(last_incident=incident)
+            log.error("%s: engine %s: %s", self.name, fault.reason, incident.error)
         # Before the signal: vLLM would end the streams as if they were complete.
         self.gate.interrupt(Reason.ENGINE_LOST)
         await self.gate.drained()
-        await self._starter.stop(engine, gently=not engine.fault.done())
+        await self._launcher.stop(engine, gently=not engine.fault.done())
 
     async def _recover(self, engine: EngineProcess) -> None:
-        self._become("restarting")
+        self._update(state="restarting")
         self.gate.hold()
-        if time.monotonic() - self._ready_since >= self._starter.policy.steady_after:
-            self._failures, self._excused_series = 0, None
-        # One request's failures count once, so that it cannot cost the model its drafter. A
-        # second's all count, or a drafter that fails under load would seldom be dropped.
-        before, self._series = self._series, self.gate.failure_series()
-        if before == self._series and self._excused_series in (None, self._series):
-            self._excused_series = self._series
-        elif not engine.fault.result().by_host:
-            self._failures += 1
+        fault, served = engine.fault.result(), time.monotonic() - self._ready_since
+        self._restarts.failed_in_service(served, self.gate.failure_series(), by_host=fault.by_host)
         await self._stop(engine)
-        await self._bring_back(engine.fault.result().reason)
+        await self._bring_back(fault.reason)
 
     async def _bring_back(self, reason: str) -> None:
-        assert self.choice
-        policy, failed_starts = self._starter.policy, 0
+        failed_starts = 0
         while True:
-            if self._failures > self.model.max_restarts and self.choice.drafter != NONE:
-                log.error("%s: keeps failing with %s, trying without", self.name, self.selected)
-                self.choice = Choice(NONE, self.plans[NONE])
-                self._failures, failed_starts = 1, 0
-            if self._failures:
-                backoff = policy.first_backoff * 2 ** min(self._failures - 1, 16)
-                await asyncio.sleep(min(backoff, policy.longest_backoff))
-            self.restarts[reason] += 1
-            if not (error := await self._start_when_host_allows(self.choice)):
+            limit, status = self.model.max_restarts, self._status
+            if self._restarts.is_exhausted(limit) and self._choice.drafter != NONE:
+                log.error("%s: keeps failing with %s, trying without", self.name, status.selected)
+                self._update(choice=Choice(NONE, status.plans[NONE]))
+                self._restarts.drafter_dropped()
+                failed_starts = 0
+            await asyncio.sleep(self._restarts.backoff)
+            self._count_restart(reason)
+            if not (error := await self._start_when_host_allows()):
                 return None
-            self._failures, failed_starts, reason = self._failures + 1, failed_starts + 1, "crash"
+            self._restarts.failed_to_start()
+            failed_starts, reason = failed_starts + 1, "crash"
             # An engine that starts and later dies is always worth another start.
-            if self.choice.drafter == NONE and failed_starts >= self.model.max_restarts:
+            if self._choice.drafter == NONE and failed_starts >= limit:
                 return self._give_up()
             log.error("%s: restart failed: %s", self.name, error)
 
-    async def _start_when_host_allows(self, choice: Choice) -> StartError | None:
+    async def _start_when_host_allows(self) -> StartError | None:
         """A start that the host blocks counts against neither the drafter nor the model."""
         tries = 0
-        while (error := await self._start(choice)) and error.fault.by_host:
+        while (error := await self._start(self._choice)) and error.fault.by_host:
             if tries % 8 == 0:
                 log.error("%s: the host blocks the restart, which is retried: %s", self.name, error)
-            await asyncio.sleep(self._starter.policy.first_backoff * 2 ** min(tries, 3))
+            await asyncio.sleep(self._restarts.backoff_for_host(tries))
             tries += 1
         return error
 
-    async def _swap(self) -> None:
-        assert self.last_swap
-        swap, engine = self.last_swap, self.engine
-        self._swap_asked.clear()
-        if swap.previous == swap.choice.drafter:
+    async def _swap(self, swap: Swap) -> str | None:
+        engine, choice = self._status.engine, swap.choice
+        self._update(last_swap=swap)
+        if swap.resolved is None:
+            self._update(plans={**self._status.plans, choice.drafter: choice.plan})
+        if swap.previous == choice.drafter:
             log.info("%s: swapping the engine for a new one", self.name)
         else:
-            log.info(
-                "%s: swapping drafter %s for %s", self.name, swap.previous, swap.choice.drafter
-            )
+            log.info("%s: swapping drafter %s for %s", self.name, swap.previous, choice.drafter)
         self.gate.hold()
         if engine:
             if not await self._drain(engine):
                 self._open(engine)
-                return self._fail_swap(
-                    swap,
+                return (
                     f"requests were still running after drain_timeout "
-                    f"({self.model.drain_timeout:g} s), so nothing was changed",
+                    f"({self.model.drain_timeout:g} s), so nothing was changed"
                 )
             await self._stop(engine)
-        self._become("swapping")
+        self._update(state="swapping")
         crashed = engine.fault.result().reason if engine and engine.fault.done() else None
-        self.restarts[crashed or "swap"] += 1
-        devices = self._starter.assign(self.name, swap.devices) if swap.resolved else None
-        if not (error := await self._start(swap.choice, swap.resolved)):
+        self._count_restart(crashed or "swap")
+        gpus = self._launcher.gpus
+        before = gpus.assigned(self.name)
+        gpus.assign(self.name, swap.devices if swap.resolved else before)
+        if not (error := await self._start(choice, swap.resolved)):
             if swap.selects:
-                self.selected, self._failures = swap.choice.drafter, 0
-            return swap.finish(None)
-        if swap.resolved:
-            self._starter.assign(self.name, devices)
-        log.error("%s: %s did not start, going back", self.name, swap.choice.drafter)
+                self._update(selected=choice.drafter)
+                self._restarts.drafter_selected()
+            return None
+        gpus.assign(self.name, before)
+        log.error("%s: %s did not start, going back", self.name, choice.drafter)
         if engine:
             await self._bring_back("swap")
         else:
             self._give_up()
-        assert self.choice
-        serving = f"the drafter '{self.choice.drafter}'" if self.engine else "nothing"
-        return self._fail_swap(swap, f"it did not start, and {serving} serves now. Cause: {error}")
+        serving = f"the drafter '{self._choice.drafter}'" if self._status.engine else "nothing"
+        return f"it did not start, and {serving} serves now. Cause: {error}"
 
     async def _drain(self, engine: EngineProcess) -> bool:
-        self._become("draining")
-        drained = asyncio.create_task(self.gate.drained())
-        events: list[asyncio.Future[Any]] = [drained, engine.fault]
-        try:
-            done, _ = await asyncio.wait(
-                events, timeout=self.model.drain_timeout, return_when=asyncio.FIRST_COMPLETED
-            )
-        finally:
-            drained.cancel()
-        if done and not engine.fault.done():
-            await engine.stats.refresh(2)  # Its last counts.
-        return bool(done)
-
-    def _fail_swap(self, swap: Swap, why: str) -> None:
-        log.error("%s: swap to %s failed: %s", self.name, swap.choice.drafter, why)
-        swap.finish(why)
+        self._update(state="draining")
+        ended = await first_of(self.gate.drained(), engine.fault, timeout=self.model.drain_timeout)
+        if ended and not engine.fault.done():
+            await engine.client.stats.refresh(2)  # Its last counts.
+        return ended

@@ -7,15 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
-from draftgate.config.schema import Config, Drafter
+from draftgate.config.schema import Config, Drafter, only_model
 from draftgate.errors import ConfigError, DraftgateError
+from draftgate.measuring.client import Body, Client, Refused, in_streams
+from draftgate.measuring.progress import Ticker, duration, say
+from draftgate.measuring.requests import Defaults, has_chat_template, to_body
 from draftgate.messages.training import SAMPLE, Extraction, Outcome
-from draftgate.training.blueprint import Blueprint
-from draftgate.tuning.arms import only_model
-from draftgate.tuning.progress import Ticker, duration, say
-from draftgate.workloads.client import Body, Client, Refused, in_streams
-from draftgate.workloads.prompt_records import Prompt
-from draftgate.workloads.traffic import Defaults, has_chat_template, to_body
+from draftgate.prompts.records import Prompt
+from draftgate.training.head_spec import HeadSpec
 
 ENGINE = "hidden-states"
 NO_STATES = (
@@ -35,11 +34,11 @@ _LEFT_OUT = {
 
 
 def extracting(
-    config: Config, blueprint: Blueprint, folder: Path, window: int, room: int, undrafted: bool
+    config: Config, spec: HeadSpec, folder: Path, window: int, room: int, undrafted: bool
 ) -> Config:
     """The config with vLLM's extraction in place of any drafter."""
     name, model = only_model(config)
-    wanted = [*blueprint.taps, blueprint.depth]
+    wanted = [*spec.taps, spec.depth]
     layers = sorted(set(wanted))
     extraction = Extraction(
         folder=str(folder),

@@ -9,11 +9,11 @@ from pathlib import Path
 from draftgate.config.schema import Model
 from draftgate.drafters.devices import chosen_gpus
 from draftgate.errors import DraftgateError
+from draftgate.measuring.progress import Ticker, duration, say
 from draftgate.messages.training import HEAD_FOLDER, PROGRESS_FILE, Job, Learning
-from draftgate.supervisor.job import run_module
-from draftgate.training.blueprint import Blueprint
+from draftgate.processes.job import run_module
+from draftgate.training.head_spec import HeadSpec
 from draftgate.training.workspace import Workspace
-from draftgate.tuning.progress import Ticker, duration, say
 
 _HUB_OPTIONS = {"revision": "revision", "download_dir": "cache_dir", "hf_token": "token"}
 _NO_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
@@ -23,7 +23,7 @@ class Fitting:
     def __init__(
         self,
         model: Model,
-        blueprint: Blueprint,
+        spec: HeadSpec,
         start: str | None,
         seconds: float,
         passes: int | None,
@@ -33,11 +33,11 @@ class Fitting:
         gpus = chosen_gpus(model)
         numbers = [gpu for gpu in gpus if isinstance(gpu, int)]
         self._job = Job(
-            method=blueprint.method,
+            method=spec.method,
             target=model.model,
             hub_options={k: str(v) for k, v in options.items() if v and v is not True},
             trust_remote_code=bool(model.engine.get("trust_remote_code")),
-            taps=blueprint.taps,
+            taps=spec.taps,
             start=start,
             devices=numbers or None,
             seconds=seconds,

@@ -5,22 +5,22 @@ import asyncio
 import itertools
 from dataclasses import dataclass
 
-from draftgate.config.schema import NONE, Config, Drafter
+from draftgate.config.schema import NONE, Config, Drafter, only_model
 from draftgate.errors import ConfigError, DraftgateError
+from draftgate.host import hardware
+from draftgate.measuring.client import Client
+from draftgate.measuring.progress import say
+from draftgate.measuring.requests import Defaults
+from draftgate.measuring.served import log_path, served
+from draftgate.prompts.sample import Sample
 from draftgate.training import answers
-from draftgate.training.blueprint import Blueprint
 from draftgate.training.fitting import Fitting
+from draftgate.training.head_spec import HeadSpec
 from draftgate.training.split import Split
 from draftgate.training.workspace import Record, Workspace, gigabytes
-from draftgate.tuning import machine
-from draftgate.tuning.arms import only_model, resolve_subject
-from draftgate.tuning.progress import say
+from draftgate.tuning.arms import resolve_subject
 from draftgate.tuning.results import Results
 from draftgate.tuning.run import measure, plan_results
-from draftgate.tuning.serving import log_path, served
-from draftgate.workloads.client import Client
-from draftgate.workloads.prompts import Sample
-from draftgate.workloads.traffic import Defaults
 
 ANSWER_TOKENS = 1024
 _STREAMS = 128
@@ -44,18 +44,16 @@ class Pipeline:
         self,
         args: argparse.Namespace,
         config: Config,
-        blueprint: Blueprint,
+        spec: HeadSpec,
         record: Record,
         workspace: Workspace,
     ) -> None:
-        self._args, self._config, self._blueprint = args, config, blueprint
+        self._args, self._config, self._spec = args, config, spec
         self._record, self._workspace = record, workspace
         self._name, self._model = only_model(config)
-        self._scale = ON_GPU if machine.hardware().gpus else ON_CPU
+        self._scale = ON_GPU if hardware.describe().gpus else ON_CPU
         seconds = 60 * (args.minutes or self._scale.minutes)
-        self._fitting = Fitting(
-            self._model, blueprint, record.start, seconds, args.passes, workspace
-        )
+        self._fitting = Fitting(self._model, spec, record.start, seconds, args.passes, workspace)
         names = itertools.chain(["trained"], (f"trained-{n}" for n in itertools.count(2)))
         self.head = next(name for name in names if name not in self._model.drafters)
         """The new drafter's name in the config."""
@@ -83,10 +81,10 @@ class Pipeline:
 
     def _answer(self, prompts: Split) -> list[str]:
         args, workspace, scale = self._args, self._workspace, self._scale
-        cap = workspace.cap(self._blueprint, args.max_disk_gb)
+        cap = workspace.cap(self._spec, args.max_disk_gb)
         say(
             f"Hidden states may take {gigabytes(cap)} in {workspace.samples.parent}, which holds "
-            f"{cap // self._blueprint.bytes_per_token:,} tokens"
+            f"{cap // self._spec.bytes_per_token:,} tokens"
         )
         defaults = Defaults(args.raw, args.temperature, args.max_tokens or ANSWER_TOKENS)
         answering = answers.Answering(prompts.training, defaults, workspace.samples)
@@ -101,7 +99,7 @@ class Pipeline:
 
         room, logs = cap - workspace.stored_bytes(), workspace.folder.logs
         config = answers.extracting(
-            self._config, self._blueprint, workspace.samples, scale.window, room, scale.undrafted
+            self._config, self._spec, workspace.samples, scale.window, room, scale.undrafted
         )
         say(f"Starting the engine (log: {log_path(logs, answers.ENGINE)})")
         try:

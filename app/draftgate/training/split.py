@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftgate.errors import ConfigError
-from draftgate.workloads.prompt_records import Prompt, as_messages
+from draftgate.prompts.records import Prompt, as_messages
 
 FEWEST_PROMPTS = 50
 _ASIDE_SHARE, _FEWEST_ASIDE, _MOST_ASIDE = 0.1, 16, 512

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from draftgate.errors import ConfigError
 from draftgate.messages.training import Learning, Method
-from draftgate.training.blueprint import Blueprint
+from draftgate.training.head_spec import HeadSpec
 from draftgate.training.split import FEWEST_PROMPTS, Split
 from draftgate.tuning.folder import CONFIG, REPORT, RESULTS, Folder
 
@@ -101,10 +101,10 @@ class Workspace:
     def stored_bytes(self) -> int:
         return sum(file.stat().st_size for file in self.samples.glob("*.safetensors"))
 
-    def cap(self, blueprint: Blueprint, asked_gb: float | None) -> int:
+    def cap(self, spec: HeadSpec, asked_gb: float | None) -> int:
         """The bytes that the hidden states may take."""
         free = shutil.disk_usage(self.path).free + self.stored_bytes()
-        return disk_cap(blueprint, int(asked_gb * 1e9) if asked_gb else None, free)
+        return disk_cap(spec, int(asked_gb * 1e9) if asked_gb else None, free)
 
     def discard_training_files(self) -> None:
         self._remove(self.samples)
@@ -122,9 +122,9 @@ class Workspace:
             shutil.rmtree(folder)
 
 
-def disk_cap(blueprint: Blueprint, asked: int | None, free: int) -> int:
-    least = FEWEST_PROMPTS * _USUAL_TOKENS * blueprint.bytes_per_token
-    spare = free - blueprint.head_bytes
+def disk_cap(spec: HeadSpec, asked: int | None, free: int) -> int:
+    least = FEWEST_PROMPTS * _USUAL_TOKENS * spec.bytes_per_token
+    spare = free - spec.head_bytes
     if asked is not None and asked < least:
         raise ConfigError(
             f"--max-disk-gb is too small: the hidden states of {FEWEST_PROMPTS} requests alone "
@@ -133,7 +133,7 @@ def disk_cap(blueprint: Blueprint, asked: int | None, free: int) -> int:
     if spare < (needed := asked or 2 * least):
         raise ConfigError(
             f"--out has {gigabytes(free)} free, and training needs {gigabytes(needed)} for hidden "
-            f"states and {gigabytes(blueprint.head_bytes)} for checkpoints. Free some, or put "
+            f"states and {gigabytes(spec.head_bytes)} for checkpoints. Free some, or put "
             "--out on a larger disk" + ", or lower --max-disk-gb" * bool(asked)
         )
     return asked or min(DEFAULT_CAP, spare // 2)

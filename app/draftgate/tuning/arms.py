@@ -1,29 +1,25 @@
 """The engines that a run compares, all made from the user's one config."""
 
-import hashlib
-import json
 import re
+from dataclasses import replace
 from typing import Any
 
-from draftgate.config.schema import AUTO, NONE, Config, Drafter, Model
-from draftgate.drafters.checkpoint import Shelf
+from draftgate.config.dump import digest
+from draftgate.config.schema import NONE, Config, Drafter, Model, only_model
+from draftgate.config.vllm.facts import target_vllm
+from draftgate.config.vllm.versions import NEWEST
+from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
+from draftgate.drafters.checks.sampling import refused_default, without_refused_default
 from draftgate.drafters.plan import Plan, plan_drafter
-from draftgate.drafters.resolved import ResolvedConfig, ResolvedModel, resolve_config, resolve_model
+from draftgate.drafters.resolved import ResolvedConfig, ResolvedModel, resolve_config
 from draftgate.errors import ConfigError
-from draftgate.messages.suffix import SELECTIVE
+from draftgate.messages.variables import SELECTIVE
+from draftgate.prompts.sample import Sample
+from draftgate.speculation.setting import AUTO
 from draftgate.tuning.results import SUFFIX_CACHE, Arm, OptionChange, Recommendation
 
 _SECRET = re.compile(r"(^|_)(token|key|secret|password|credentials?)$|secret", re.IGNORECASE)
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
-
-
-def only_model(config: Config) -> tuple[str, Model]:
-    if len(config.models) > 1:
-        raise ConfigError(
-            f"the config has {len(config.models)} models. Pick one with --only: "
-            + ", ".join(config.models)
-        )
-    return next(iter(config.models.items()))
 
 
 def resolve_subject(config: Config) -> tuple[ResolvedConfig, ResolvedModel]:
@@ -38,14 +34,6 @@ def resolve_subject(config: Config) -> tuple[ResolvedConfig, ResolvedModel]:
     return resolved, resolved.models[name]
 
 
-def require_baseline(config: Config) -> None:
-    resolve_subject(config)
-
-
-def plan_arm(config: Config, drafter: str, lengths: tuple[int, ...] | None) -> Arm:
-    return arm_for(resolve_model(*only_model(config)), drafter, lengths)
-
-
 def arm_for(subject: ResolvedModel, drafter: str, lengths: tuple[int, ...] | None) -> Arm:
     """What to measure for a drafter: `lengths`, or else those that its `auto` would try."""
     name, model = subject.name, subject.model
@@ -53,10 +41,10 @@ def arm_for(subject: ResolvedModel, drafter: str, lengths: tuple[int, ...] | Non
         identity = [model.model, model.engine, model.env, model.devices]
         return Arm(name=NONE, method=NONE, digest=digest(identity), lengths=[0])
     declared = model.drafters[drafter]
-    own, shelf = declared.num_speculative_tokens, Shelf()
+    own, cache = declared.num_speculative_tokens, CheckpointCache()
 
     def varied(**settings: Any) -> Plan:
-        return plan_drafter(name, _with(model, drafter, **settings), drafter, shelf)
+        return plan_drafter(name, _with(model, drafter, **settings), drafter, cache)
 
     plan = subject.plans[drafter]
     on_auto = plan if own == AUTO else varied(num_speculative_tokens=AUTO)
@@ -142,17 +130,17 @@ def for_sweep(config: Config, arm: Arm) -> Config:
         first = own if own in arm.candidates else AUTO
         candidates = tuple(arm.candidates)
         model = _with(model, arm.name, num_speculative_tokens=first, candidate_lengths=candidates)
-    return config.model_copy(update={"models": {name: _forgetful(model, arm)}})
+    return config.model_copy(update={"models": {name: _without_suffix_memory(model, arm)}})
 
 
 def for_confirmation(config: Config, arm: Arm, winner: Recommendation) -> Config:
     """The config that is written for this winner, but for suffix's memory of what is measured."""
     name, model = only_model(config)
-    model = _forgetful(with_winner(model, arm, winner), arm)
+    model = _without_suffix_memory(with_winner(model, arm, winner), arm)
     return config.model_copy(update={"models": {name: model}})
 
 
-def _forgetful(model: Model, arm: Arm) -> Model:
+def _without_suffix_memory(model: Model, arm: Arm) -> Model:
     """Measurements share prompts, so suffix would draft each answer from its own earlier copy."""
     if arm.warmed_on:
         return _with(model, arm.name, env={**model.drafters[arm.name].env, SELECTIVE: "1"})
@@ -172,5 +160,34 @@ def _with(model: Model, drafter: str, **settings: Any) -> Model:
     return model.model_copy(update={"drafters": {**model.drafters, drafter: changed}})
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
+def level_config(config: Config) -> tuple[Config, list[str]]:
+    """With notes on what was changed."""
+    models, notes = dict(config.models), []
+    for name, model in config.models.items():
+        cache = CheckpointCache()
+        origins = (refused_default(model, each, cache) for each in (NONE, *model.drafters))
+        if origin := next(filter(None, origins), None):
+            models[name] = without_refused_default(model)
+            notes.append(
+                f"{origin} sets min_p, which this vLLM refuses beside a drafter. It is off for "
+                "every arm, and in the written config if a drafter wins."
+            )
+    return config.model_copy(update={"models": models}), notes
+
+
+def level_sample(sample: Sample, model: Model) -> Sample:
+    judges = [target_vllm(model.environment(each)) for each in (NONE, *model.drafters)]
+    refused = {key: vllm for vllm in judges for key in vllm.facts.refused_sampling}
+    prompts, notes = sample.prompts, list(sample.notes)
+    for key, vllm in refused.items():
+        if count := sum(bool(prompt.settings.get(key)) for prompt in prompts):
+            prompts = [
+                replace(prompt, settings={k: v for k, v in prompt.settings.items() if k != key})
+                for prompt in prompts
+            ]
+            notes.append(
+                f"{count:,} of the prompts set {key}, which {vllm.name} refuses beside a drafter. "
+                "It is left out for every arm. In service such requests get a 400, unless you use "
+                f"vLLM {NEWEST.name}."
+            )
+    return replace(sample, prompts=prompts, notes=notes)

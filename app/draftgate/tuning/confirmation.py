@@ -7,8 +7,9 @@ differ in graphs and in memory.
 from dataclasses import dataclass
 
 from draftgate.config.schema import NONE
+from draftgate.speculation.setting import Length
 from draftgate.tuning.ranking import confirmed_speedup, label, recommend, times
-from draftgate.tuning.results import Arm, Estimate, Length, Recommendation, Results
+from draftgate.tuning.results import Arm, Estimate, Recommendation, Results
 from draftgate.tuning.statistics import SMALLEST_DIFFERENCE, verdict
 
 

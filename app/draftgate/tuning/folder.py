@@ -9,12 +9,12 @@ from pathlib import Path
 
 import msgspec
 
-from draftgate.config.option_names import as_flag
+from draftgate.config.flags.names import as_flag
 from draftgate.config.schema import NONE
 from draftgate.errors import ConfigError, DraftgateError
+from draftgate.measuring.requests import Screening
+from draftgate.measuring.verification import Recording
 from draftgate.tuning.results import Results, read_results
-from draftgate.tuning.verification import Recording
-from draftgate.workloads.traffic import Screening
 
 RESULTS, REPORT, CONFIG = "results.json", "report.html", "draftgate.yaml"
 _REFERENCE = "reference.json"

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from draftgate.config.fields import MAX_LENGTH
-from draftgate.tuning.comparison import DEFAULT_TOLERANCE
-from draftgate.tuning.results import Hardware
+from draftgate.host.hardware import Hardware
+from draftgate.measuring.comparison import DEFAULT_TOLERANCE
 
 Number = TypeVar("Number", int, float)
 

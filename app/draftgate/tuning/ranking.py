@@ -4,20 +4,13 @@ import shlex
 from collections.abc import Collection, Iterable
 from statistics import geometric_mean
 
-from draftgate.config.schema import AUTO, NONE
+from draftgate.config.schema import NONE
+from draftgate.measuring.measurements import Measurement
+from draftgate.prompts.sample import BUILT_IN_WARNING
 from draftgate.speculation.counters import Counters
-from draftgate.tuning.results import (
-    SUFFIX_CACHE,
-    Arm,
-    Estimate,
-    Length,
-    Measurement,
-    Recommendation,
-    Results,
-    Summary,
-)
+from draftgate.speculation.setting import AUTO, Length
+from draftgate.tuning.results import SUFFIX_CACHE, Arm, Estimate, Recommendation, Results, Summary
 from draftgate.tuning.statistics import SMALLEST_DIFFERENCE, speedup, verdict
-from draftgate.workloads.prompts import BUILT_IN_WARNING
 
 _SHORT_ANSWER = 128
 _UNSTEADY = 1.4

@@ -8,20 +8,12 @@ from pydantic import BaseModel, ValidationError
 
 from draftgate.config.schema import NONE
 from draftgate.errors import ConfigError
-from draftgate.speculation.setting import Length as Length
-from draftgate.workloads.measurements import Latency as Latency
-from draftgate.workloads.measurements import Measurement as Measurement
-from draftgate.workloads.measurements import Size as Size
+from draftgate.host.hardware import Hardware
+from draftgate.measuring.measurements import Measurement, Size, Verification
+from draftgate.speculation.setting import Length
 
 FORMAT_VERSION = 1
 SUFFIX_CACHE = "suffix_decoding_max_cached_requests"
-
-
-class Hardware(BaseModel):
-    cpu: str
-    cores: int
-    memory_bytes: int
-    gpus: list[str]
 
 
 class Workload(BaseModel):
@@ -37,52 +29,6 @@ class Workload(BaseModel):
     raw: bool
     tolerance: float
     sizes: list[Size] = []
-
-
-class Difference(BaseModel):
-    """Where one request's output first departs from the baseline's."""
-
-    verdict: Literal["tie", "divergence"]
-    prompt: str
-    """The prompt's place in its file."""
-    position: int
-    """The output token, from 0."""
-    before: str = ""
-    expected: str
-    got: str
-    margin: float | None = None
-    """The target's logprob of the expected token minus that of the other. Null if none differs."""
-    margin_is_lower_bound: bool = False
-
-
-class Scenario(BaseModel):
-    name: str
-    requests: int = 0
-    tokens_compared: int = 0
-    draft_tokens: int = 0
-    differences: list[Difference] = []
-    error: str | None = None
-    """How the drafter's engine failed a request that the baseline answered."""
-    note: str | None = None
-
-    def count(self, verdict: str) -> int:
-        return sum(difference.verdict == verdict for difference in self.differences)
-
-    @property
-    def passed(self) -> bool:
-        return not self.error and not self.count("divergence")
-
-
-class Verification(BaseModel):
-    length: Length
-    tolerance: float
-    passed: bool
-    scenarios: list[Scenario]
-
-    @property
-    def drafted(self) -> bool:
-        """Without a draft token, a pass shows nothing."""
-        return any(scenario.draft_tokens for scenario in self.scenarios)
 
 
 class OptionChange(BaseModel):

@@ -6,34 +6,35 @@ from datetime import UTC, datetime
 
 from draftgate.config.dump import to_yaml
 from draftgate.config.schema import NONE, Config
-from draftgate.drafters.checkpoint import Shelf
+from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
+from draftgate.drafters.checks.sampling import refused_default, without_refused_default
 from draftgate.drafters.resolved import ResolvedModel
-from draftgate.drafters.sampling import refused_default, without_refused_default
-from draftgate.tuning import confirmation, machine, options
+from draftgate.host import hardware
+from draftgate.measuring.progress import say
+from draftgate.measuring.verification import Scope
+from draftgate.prompts.records import Prompt
+from draftgate.prompts.sample import Sample
+from draftgate.tuning import confirmation, options
 from draftgate.tuning.arms import arm_for, with_winner
 from draftgate.tuning.folder import Folder
-from draftgate.tuning.progress import say
 from draftgate.tuning.ranking import summarise
+from draftgate.tuning.report.terminal import config_comment
 from draftgate.tuning.results import Results, Workload
 from draftgate.tuning.sweep import Sweep
-from draftgate.tuning.terminal import config_comment
-from draftgate.tuning.verification import Scope
-from draftgate.workloads.prompt_records import Prompt
-from draftgate.workloads.prompts import Sample
 
 _FEWEST_CHECK_STREAMS = 4
 
 
 def plan_results(args: argparse.Namespace, subject: ResolvedModel, sample: Sample) -> Results:
     name, model = subject.name, subject.model
-    hardware = machine.hardware()
-    effort = options.effort_for(hardware)
+    machine = hardware.describe()
+    effort = options.effort_for(machine)
     return Results(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         name=name,
         model=model.model,
-        software=machine.software(),
-        hardware=hardware,
+        software=hardware.software(),
+        hardware=machine,
         workload=Workload(
             source=sample.source,
             prompts=sample.total,
@@ -75,7 +76,7 @@ def winning_config(results: Results, config: Config, command: str) -> str:
     winner = results.recommendation
     assert winner  # `measure` has chosen.
     model = with_winner(config.models[results.name], results.arm(winner.drafter), winner)
-    if winner.drafter != NONE and refused_default(model, winner.drafter, Shelf()):
+    if winner.drafter != NONE and refused_default(model, winner.drafter, CheckpointCache()):
         model = without_refused_default(model, winner.drafter)
     config = config.model_copy(update={"models": config.models | {results.name: model}})
     return config_comment(results.name, winner, command) + to_yaml(config)

@@ -9,8 +9,8 @@ from itertools import accumulate
 from statistics import fmean, variance
 from typing import Literal
 
-from draftgate.tuning.results import Estimate, Measurement
-from draftgate.workloads.measurements import latency as latency
+from draftgate.measuring.measurements import Measurement
+from draftgate.tuning.results import Estimate
 
 # Engines run one after another, so the repeats cannot see drift between them.
 SMALLEST_DIFFERENCE = 1.05

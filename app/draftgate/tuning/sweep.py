@@ -1,27 +1,67 @@
 """Measures the baseline, each drafter, and then the winner's config, one engine at a time."""
 
+import json
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 
-from draftgate.config.schema import AUTO, NONE, Config
+from draftgate.config.schema import NONE, Config
 from draftgate.errors import DraftgateError
-from draftgate.supervisor import canary
-from draftgate.tuning import confirmation, verification, warming
+from draftgate.measuring import load, verification
+from draftgate.measuring.client import Client, State
+from draftgate.measuring.progress import duration, say
+from draftgate.measuring.requests import DEFAULT_MAX_TOKENS, Defaults, Request, screen, take
+from draftgate.measuring.served import log_path, served
+from draftgate.messages.variables import MARK
+from draftgate.prompts.records import Prompt
+from draftgate.speculation.setting import AUTO, Length
+from draftgate.supervisor.engine import canary
+from draftgate.tuning import confirmation
 from draftgate.tuning.arms import for_confirmation, for_sweep
 from draftgate.tuning.folder import Folder, FolderError, Reference
-from draftgate.tuning.progress import duration, say, seconds_left
 from draftgate.tuning.ranking import label
-from draftgate.tuning.results import SUFFIX_CACHE, Arm, Length, Results
-from draftgate.tuning.serving import log_path, served
-from draftgate.workloads import load
-from draftgate.workloads.client import Client, State
-from draftgate.workloads.prompt_records import Prompt
-from draftgate.workloads.traffic import DEFAULT_MAX_TOKENS, Defaults, Request, screen, take
+from draftgate.tuning.results import SUFFIX_CACHE, Arm, Results, Workload
+
+# Warming takes about as long as this many measurements at the highest concurrency.
+_MEASUREMENTS = 10
+COLD_NOTE = (
+    "Drafting from other requests' outputs was turned off, since every prompt is measured and none "
+    "is left to warm it on. Repetitive traffic may gain more: give more prompts."
+)
 
 _WARM_UP_TOKENS = 8
+
+
+def warm_note(count: int) -> str:
+    return f"It drafts from its answers to {count} other prompts. More traffic may add to its gain."
+
+
+def unmeasured(requests: list[Request], workload: Workload) -> list[Request]:
+    """Those that ask nothing that is measured, or that `auto` learns from."""
+    asked = {
+        _question(request)
+        for size in workload.sizes
+        for repeat in range(-1, workload.repeats)
+        for request in load.batch(requests, size, repeat)
+    }
+    return [request for request in reversed(requests) if _question(request) not in asked]
+
+
+def most(workload: Workload) -> int:
+    return _MEASUREMENTS * max(size.requests for size in workload.sizes)
+
+
+async def warm(client: Client, requests: list[Request], workload: Workload) -> None:
+    longest = max(size.max_tokens for size in workload.sizes)
+    marked = [r.limited(longest, request_id=f"{MARK}-{n}") for n, r in enumerate(requests)]
+    await load.send(client, marked, max(workload.concurrency))
+
+
+def _question(request: Request) -> str:
+    return json.dumps(request.body.get("messages") or request.body.get("prompt"), sort_keys=True)
 
 
 class VersionChanged(DraftgateError):
@@ -78,13 +118,13 @@ class Sweep:
         wanted = arm.method == "suffix" and arm.speculative_config.get(SUFFIX_CACHE) != 0
         if wanted and not arm.measurements:
             on_offer = len(self._spare or self._unmeasured())
-            arm.warmed_on = min(on_offer, warming.most(self._workload))
-            arm.notes.append(warming.warm_note(arm.warmed_on) if on_offer else warming.COLD_NOTE)
+            arm.warmed_on = min(on_offer, most(self._workload))
+            arm.notes.append(warm_note(arm.warmed_on) if on_offer else COLD_NOTE)
 
     def _unmeasured(self) -> list[Request]:
         assert self._reference  # The baseline runs first.
         requests = self._reference.screening.requests(self._prompts, self._defaults)
-        return warming.unmeasured(requests, self._workload)
+        return unmeasured(requests, self._workload)
 
     async def _warm_memory(self, arm: Arm, client: Client) -> None:
         if not arm.warmed_on:
@@ -94,7 +134,7 @@ class Sweep:
             requests = (await screen(client, spare, self._defaults)).requests(spare, self._defaults)
         else:
             requests = self._unmeasured()[: arm.warmed_on]
-        await warming.warm(client, requests, self._workload)
+        await warm(client, requests, self._workload)
 
     def _in_engine(
         self,
@@ -241,3 +281,14 @@ def shuffled(todo: list[tuple[int, Length, int]], seed: str) -> list[tuple[int, 
     """Repeat after repeat, each in an order of its own, so that drift favours no length."""
     order = random.Random(seed).sample(todo, len(todo))
     return sorted(order, key=lambda trial: trial[0])
+
+
+def seconds_left(results: Results, arms: list[Arm], preparation: float) -> float:
+    """For `arms`, the first of them running. Each later one takes `preparation` to get ready."""
+    left = preparation * (len(arms) - 1)
+    for arm in arms:
+        for size in results.workload.sizes:
+            taken = [m.seconds for m in arm.measurements if m.concurrency == size.concurrency]
+            count = sum(concurrency == size.concurrency for *_, concurrency in results.missing(arm))
+            left += count * fmean(taken or [size.expected_seconds])
+    return left

@@ -17,6 +17,6 @@ def _run_shadowed_sitecustomize() -> None:
 _run_shadowed_sitecustomize()
 # Another Python may inherit this path, without having draftgate.
 if importlib.util.find_spec("draftgate"):
-    from draftgate.engine import hooks
+    from draftgate.engine.patches import hooks
 
     hooks.install()

@@ -4,13 +4,13 @@ import os
 import sys
 from pathlib import Path
 
-from draftgate import host, installed
+from draftgate.host import cpu, installed
 from draftgate.messages.training import Job
 
 if __name__ == "__main__":
     installed.hide_mismatched_add_ons()
     # Before torch reads them.
-    os.environ.setdefault("OMP_NUM_THREADS", str(host.usable_cores()))
+    os.environ.setdefault("OMP_NUM_THREADS", str(cpu.usable_cores()))
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from draftgate.training.trainer import launch
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from speculators.train import checkpointer, cli, trainer
 
-from draftgate import host
+from draftgate.host import cpu
 from draftgate.messages.training import HEAD_FOLDER, Job, Learning
 from draftgate.training.trainer import heads, recipe, session
 from draftgate.training.trainer.corpus import Corpus, lay_out, save_frequencies
@@ -43,7 +43,7 @@ def train(job: Job) -> None:
         # Not torchrun, whose workers leave the process group and would outlive a kill.
         torch.multiprocessing.spawn(_on_gpu, arguments, nprocs=len(gpus))
     else:
-        facts.device = f"{min(torch.get_num_threads(), host.usable_cores())} CPU cores"
+        facts.device = f"{min(torch.get_num_threads(), cpu.usable_cores())} CPU cores"
         _on_cpu(config, job, facts)
     checkpoints = Path(config.trainer.save_path)
     learning = session.latest(checkpoints)

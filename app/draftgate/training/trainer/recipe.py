@@ -6,7 +6,7 @@ from typing import Any
 from speculators.train.config import TrainConfig
 from speculators.train.vocab_mapping import get_target_vocab_size
 
-from draftgate import host
+from draftgate.host import cpu
 from draftgate.messages.training import Job
 from draftgate.training.trainer.corpus import Corpus
 
@@ -37,7 +37,7 @@ def settings(job: Job, target: str, corpus: Corpus, start: Path, *, on_gpu: bool
         **(_PLAIN_KERNELS if job.plain_kernels else {}),
         **(_ON_GPU if on_gpu else _ON_CPU),
     }
-    if not on_gpu and host.emulates_bfloat16():
+    if not on_gpu and cpu.emulates_bfloat16():
         chosen["hidden_states_dtype"] = "float32"
     if job.start:
         # A lower rate, so that it keeps what it knows.

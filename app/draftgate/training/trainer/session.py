@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from speculators.train.trainer import Trainer
 
-from draftgate.messages.training import PROGRESS_FILE, Checkup, Job, Learning
+from draftgate.messages.training import PROGRESS_FILE, Job, Learning, Validation
 
 _CHECKS = 12
 # Past this a head learns its samples by heart, while its loss still falls.
@@ -116,12 +116,12 @@ def publish(learning: Learning, folder: Path) -> None:
     draft.replace(folder / PROGRESS_FILE)
 
 
-def _point(metrics: dict[str, float], learning: Learning) -> Checkup:
+def _point(metrics: dict[str, float], learning: Learning) -> Validation:
     named = {name.removesuffix("_epoch"): value for name, value in metrics.items()}
     if not torch.tensor(named["loss"]).isfinite():
         raise ArithmeticError("the loss is no longer a number. Try the other --method")
     positions = [v for k, v in named.items() if k.startswith(("full_acc_", "position_"))]
-    return Checkup(
+    return Validation(
         step=learning.step,
         seconds=learning.seconds,
         loss=named["loss"],

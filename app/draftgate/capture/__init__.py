@@ -1,0 +1,1 @@
+"""Captured traffic: its stored format, and writing it."""

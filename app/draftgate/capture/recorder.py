@@ -1,0 +1,123 @@
+"""Keeps a sample of the generation requests. A thread does the work, and no request waits."""
+
+import contextlib
+import logging
+import queue
+import random
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from draftgate.capture import records
+from draftgate.capture.files import CaptureFiles
+from draftgate.config.schema import CaptureSettings, Config
+
+log = logging.getLogger(__name__)
+
+_BACKLOG_BYTES = 32 * 2**20
+# Parsing holds the interpreter's lock, and a larger body would make streams stutter.
+_LARGEST_BODY = 2 * 2**20
+_PARTING_SECONDS = 2
+
+Sample = tuple[str | None, str, bytes]
+"""The adapter, the route and the body."""
+
+
+class Recorder:
+    def __init__(self, name: str, settings: CaptureSettings) -> None:
+        self.settings = settings
+        self.captured = 0
+        self.dropped = {"slow_disk": 0, "disk_error": 0, "too_large": 0}
+        self.error: str | None = None
+        """Why the last write failed, until one succeeds."""
+        self._name = name
+        self._files = CaptureFiles(Path(settings.dir), name, settings.max_bytes)
+        self._largest = min(_LARGEST_BODY, settings.max_bytes // 2)
+        self._queue: queue.SimpleQueue[Sample | None] = queue.SimpleQueue()
+        # Each has one writer, so neither needs a lock.
+        self._bytes_in = self._bytes_out = 0
+        # A daemon, since a hung mount must not keep the server from ending.
+        self._thread = threading.Thread(target=self._work, name="capture", daemon=True)
+
+    def start(self) -> None:
+        log.warning(
+            "%s: capture is on. Users' text is kept in %s: %g%% of the requests, up to %.3g GB",
+            *(self._name, self.settings.dir, 100 * self.settings.share),
+            self.settings.max_bytes / 1e9,
+        )
+        self._thread.start()
+
+    def offer(
+        self, route: str, asked_model: object, body: bytes, adapters: tuple[str, ...]
+    ) -> None:
+        """`adapters` are those that the model has now."""
+        if route not in records.ROUTES or random.random() >= self.settings.share:
+            return
+        if len(body) > self._largest:
+            self.dropped["too_large"] += 1
+        elif self._bytes_in - self._bytes_out + len(body) > _BACKLOG_BYTES:
+            self.dropped["slow_disk"] += 1
+        else:
+            self._bytes_in += len(body)
+            adapter = str(asked_model) if asked_model in adapters else None
+            self._queue.put((adapter, route, body))
+
+    def stop(self, patience: float) -> None:
+        self._queue.put(None)
+        self._thread.join(patience)
+
+    def _work(self) -> None:
+        with self._noting_failure():
+            self._files.prepare()
+        while sample := self._queue.get():
+            if line := records.to_line(self._name, *sample):
+                with self._noting_failure():
+                    self._files.append(line)
+                if self.error:
+                    self.dropped["disk_error"] += 1
+                else:
+                    self.captured += 1
+            self._bytes_out += len(sample[-1])
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = (
+                f"cannot write to {self.settings.dir}: {error.strerror}. Samples are dropped "
+                "until the folder is writable and has room"
+            )
+            if cause != self.error:
+                log.error("%s: capture %s", self._name, cause)
+            self.error = cause
+        else:
+            self.error = None
+
+
+Recorders = dict[str, Recorder]
+"""By the name of each model that captures."""
+
+
+def follow(recorders: Recorders, config: Config) -> None:
+    """Starts and stops recorders until they are those that the config asks for."""
+    for name in list(recorders):
+        if name not in config.models or config.models[name].capture != recorders[name].settings:
+            recorders.pop(name).stop(0.1)
+    for name, model in config.models.items():
+        if model.capture and name not in recorders:
+            recorders[name] = Recorder(name, model.capture)
+            recorders[name].start()
+
+
+@contextlib.contextmanager
+def recording(config: Config) -> Iterator[Recorders]:
+    recorders: Recorders = {}
+    follow(recorders, config)
+    try:
+        yield recorders
+    finally:
+        deadline = time.monotonic() + _PARTING_SECONDS
+        for recorder in recorders.values():
+            recorder.stop(max(0, deadline - time.monotonic()))

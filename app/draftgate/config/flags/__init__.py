@@ -1,0 +1,1 @@
+"""Reading a `vllm serve` command line, without vLLM."""

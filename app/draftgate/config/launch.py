@@ -1,1 +1,0 @@
-from draftgate.messages.launch import *  # noqa: F403

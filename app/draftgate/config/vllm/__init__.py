@@ -1,0 +1,1 @@
+"""The supported versions of vLLM, and what each one takes."""

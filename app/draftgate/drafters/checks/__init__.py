@@ -1,0 +1,1 @@
+"""The checks of a drafter against its target and its vLLM."""

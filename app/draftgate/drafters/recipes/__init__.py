@@ -1,0 +1,1 @@
+"""The published pairings of targets and drafters."""

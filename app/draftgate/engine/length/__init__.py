@@ -1,0 +1,1 @@
+"""Setting the proposal length in a running engine."""

@@ -1,0 +1,242 @@
+"""The scheduler mixin, which sets each step's proposal length and learns from what came of it.
+
+It leans on parts of vLLM that are no public interface, and an exception in a scheduler kills the
+engine. So each hook runs vLLM's own method unguarded and ours guarded, and a fault in ours leaves
+a fixed length.
+"""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from draftgate.engine.length import readings
+from draftgate.engine.length.readings import Batch, Decoding
+from draftgate.engine.length.skipping import Skipping
+from draftgate.engine.length.steps import count_step, count_whole_requests
+from draftgate.engine.patches.apply import apply
+from draftgate.messages.steering import LengthReport, LengthSettings
+from draftgate.speculation.controller import Controller
+from draftgate.speculation.gain import Reading
+from draftgate.speculation.setting import AUTO, Length, offered, opening
+from draftgate.speculation.step import Step
+
+logger = logging.getLogger("vllm.draftgate")
+
+
+class _Flight(NamedTuple):
+    """A step that has been scheduled and has not ended."""
+
+    output: object
+    """vLLM's own, by which its end is known."""
+    batch: Batch
+    began: float
+    length: int
+    settled: bool
+    """Whether all its drafts were made under `length`."""
+    held: bool
+    """Whether the drafter does the same after it as after the step before."""
+    mending: float
+    """The share of its tokens that are computed again, to mend a cached prompt."""
+
+
+class Steering:
+    """Our state in a scheduler. It stands in for vLLM's table of length by batch size."""
+
+    def __init__(self, scheduler: Any, plan: LengthSettings, clock: Callable[[], float]) -> None:
+        self._scheduler, self._plan, self._clock = scheduler, plan, clock
+        self._longest: int = scheduler.num_spec_tokens
+        self._fixed = plan.start if plan.candidates else self._longest
+        self._auto = self._steerable = self._cuts = False
+        self._controller: Controller | None = None
+        self._fault: str | None = None
+        self._limits: dict[str, int] = {}
+        self._flights: deque[_Flight] = deque(maxlen=64)
+        self._lengths = deque([self._fixed], maxlen=1)
+        self._chosen = self._fixed
+        self._skipping = Skipping(scheduler, self.guard)
+        self._action = self._skipping.action
+        self._ended, self._counting = 0.0, True
+        self._allowed = 0
+        apply("length_control", self._take_over)
+
+    def guard(self, hook: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return hook(*args)
+        except Exception as error:
+            if self._fault is None:
+                logger.exception("The proposal length is fixed from now on")
+                self._fault = f"{type(error).__name__}: {error}"
+            self._skipping.stop("the length control failed")
+            if self._auto:
+                self._auto, self._fixed = False, self._plan.start
+            return None
+
+    def _take_over(self) -> None:
+        plan = self._plan
+        if not plan.candidates:
+            return
+        self._fixed = self._longest
+        if not (layout := readings.layout(self._scheduler)):
+            return
+        self._scheduler.dynamic_sd_lookup = self
+        self._lengths = deque([plan.start] * layout.lag, maxlen=layout.lag)
+        self._fixed, self._steerable, self._cuts = plan.start, True, layout.cuts
+        if AUTO in offered(plan.candidates):
+            first = opening(plan.candidates, plan.start)
+            self._controller = Controller(plan.candidates, first, layout.lag)
+            self._auto = plan.auto
+
+    def __getitem__(self, requests: int) -> int:
+        chosen = self.guard(self._choose, requests)
+        self._chosen = self._fixed if chosen is None else chosen
+        return self._longest if self._cuts else self._chosen
+
+    def _choose(self, requests: int) -> int:
+        if not (controller := self._auto and self._controller):
+            return self._skipping.steer(self._fixed, self._fixed, None)
+        length = controller.choose(requests, not self._skipping.resting)
+        return self._skipping.steer(length, controller.current, controller.challenger)
+
+    def change(self, length: Length) -> str | None:
+        """Returns the reason if the change cannot apply."""
+        if not self._steerable:
+            return "this engine's proposal length cannot change while it runs"
+        if length == AUTO:
+            if self._fault or not self._controller:
+                return f"`auto` is off until the engine restarts: {self._fault or 'one candidate'}"
+            self._auto = True
+        elif length in self._plan.candidates:
+            self._auto, self._fixed = False, length
+        else:
+            return f"{length} is not one of the candidate lengths {list(self._plan.candidates)}"
+        return None
+
+    def report(self) -> LengthReport:
+        controller = self._controller if self._auto else None
+        return LengthReport(
+            setting=AUTO if controller else self._fixed,
+            current=controller.current if controller else self._fixed,
+            steerable=self._steerable,
+            fault=self._fault,
+            stays_off=bool(controller and controller.stays_off),
+            seconds=self._controller.seconds if self._controller else 0.0,
+            plain_seconds=self._controller.plain_seconds if self._controller else 0.0,
+            counting=self._counting,
+            allowed_draft_tokens=self._allowed,
+            unskippable=self._skipping.obstacle if 0 in self._plan.candidates else None,
+            lacks_kv_room=self._skipping.lacks_kv_room,
+        )
+
+    def admit(self, request: Any) -> None:
+        self._limits.pop(request.request_id, None)
+        limit = readings.request_limit(request) if self._plan.per_request else None
+        if limit is not None and limit < self._longest:
+            self._limits[request.request_id] = limit
+
+    def cut_drafts(self) -> None:
+        # Always a new list: under async scheduling all requests share one.
+        if self._cuts and (length := self._lengths[-1]) < self._longest:
+            for request in self._scheduler.running:
+                request.spec_token_ids = request.spec_token_ids[:length]
+        for request_id, limit in list(self._limits.items()):
+            if request := self._scheduler.requests.get(request_id):
+                request.spec_token_ids = request.spec_token_ids[:limit]
+            else:
+                del self._limits[request_id]
+
+    def scheduled(self, output: Any) -> None:
+        mending = self._skipping.scheduled(output) if self._steerable else 0.0
+        if not (batch := readings.batch(output)).sizes:
+            return
+        chosen = self._chosen if self._steerable else output.num_spec_tokens_to_schedule
+        length = self._lengths[0]
+        settled = self._lengths.count(length) == len(self._lengths)
+        held = chosen == length and self._action == self._skipping.action
+        self._flights.append(_Flight(output, batch, self._clock(), length, settled, held, mending))
+        self._lengths.append(chosen)
+        self._action = self._skipping.action
+
+    def decoding(self, output: Any, result: Any) -> Decoding:
+        """The step's live, decoding requests. vLLM will trim their tokens in place at a stop."""
+        return readings.decoding(output, result, self._scheduler.requests)
+
+    def ended(self, output: Any, decoding: Decoding | None, result: Any) -> None:
+        if not self._counting or not readings.batch(output).sizes:
+            return
+        self._counting = False  # until this step has been counted
+        if decoding is None:
+            return
+        while (flight := self._flights.popleft()).output is not output:
+            pass
+        self._allow(flight.length, decoding[0])
+        self._counting = True
+        if self._steerable:
+            step = self._step(flight, decoding, result)
+            self._skipping.ended(step, self._learn(step, flight))
+
+    def _allow(self, length: int, ids: list[str]) -> None:
+        """Only the scheduler knows the length that each request had."""
+        if self._limits:
+            self._allowed += sum(min(length, self._limits.get(key, length)) for key in ids)
+        else:
+            self._allowed += length * len(ids)
+
+    def _step(self, flight: _Flight, decoding: Decoding, result: Any) -> Step:
+        skipping, batch, report = self._skipping, flight.batch, readings.worker_report(result)
+        step = count_step(batch, decoding, flight.length, self._seconds_of(flight), flight.held)
+        step.upkeep, step.mending = skipping.upkeep(batch, report), flight.mending
+        if skipping.undecided and readings.has_sampled(result):
+            skipping.begin(report)
+        if step.length and (holed := skipping.holed):
+            step.whole_requests = count_whole_requests(batch, decoding, step, holed)
+        return step
+
+    def _seconds_of(self, flight: _Flight) -> float:
+        """Steps overlap under async scheduling, so a step costs the gap between two ends."""
+        began, self._ended = self._ended, self._clock()
+        if not flight.batch.continues:
+            began = max(began, flight.began)
+        return self._ended - began
+
+    def _learn(self, step: Step, flight: _Flight) -> Reading:
+        if self._auto and self._controller and flight.settled:
+            return self._controller.observe(step)
+        return Reading(step.seconds)
+
+
+if TYPE_CHECKING:
+    _Base = Any
+else:
+    _Base = object
+
+
+class SteeredScheduler(_Base):  # type: ignore[misc]
+    """Goes ahead of vLLM's `Scheduler` or `AsyncScheduler`."""
+
+    def __init__(
+        self,
+        *args: Any,
+        plan: LengthSettings,
+        clock: Callable[[], float] = time.perf_counter,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.steering = Steering(self, plan, clock)
+
+    def add_request(self, request: Any, *args: Any, **kwargs: Any) -> Any:
+        self.steering.guard(self.steering.admit, request)
+        return super().add_request(request, *args, **kwargs)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> Any:
+        self.steering.guard(self.steering.cut_drafts)
+        output = super().schedule(*args, **kwargs)
+        self.steering.guard(self.steering.scheduled, output)
+        return output
+
+    def update_from_output(self, output: Any, result: Any, *args: Any, **kwargs: Any) -> Any:
+        decoding = self.steering.guard(self.steering.decoding, output, result)
+        outputs = super().update_from_output(output, result, *args, **kwargs)
+        self.steering.guard(self.steering.ended, output, decoding, result)
+        return outputs

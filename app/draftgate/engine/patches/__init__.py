@@ -1,0 +1,1 @@
+"""Every change that draftgate makes to vLLM. `table` lists them, and `hooks` applies them."""

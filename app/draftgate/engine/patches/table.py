@@ -1,0 +1,195 @@
+"""Every change that draftgate makes to vLLM. `make facts` copies the list into docs/vllm.md."""
+
+import importlib.util
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+
+from draftgate.config.vllm.versions import NAMES, since
+from draftgate.engine.patches import drafter_switch, graphs, reports, suffix, triton_interpreter
+from draftgate.engine.patches.v032 import named_logprobs, sampler
+from draftgate.host import installed
+from draftgate.messages.variables import SELECTIVE, interpreter_requested
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    module: str
+    why: str
+    without: str
+    """What is lost if it fails, to follow "Without it, "."""
+    versions: tuple[str, ...] = NAMES
+    """Where it is expected. Elsewhere it is tried too, and missed by nobody."""
+    wanted: Callable[[], bool] = lambda: True
+    at_start: Callable[[], bool | None] | None = None
+    on_import: Callable[[ModuleType], bool | None] | None = None
+    """With neither of these two, the engine calls `apply` once the object to change exists."""
+
+
+_V032 = ("0.32",)
+_SKIPPING = "Skips the drafter at length 0, and times it."
+_UNSKIPPED = "the drafter runs at length 0, so `auto` can be slower than no drafter"
+_SUFFIX = "Under `tune`, keeps the suffix drafter from remembering the measured answers."
+_FLATTERED = "`tune` overrates the suffix drafter"
+
+PATCHES = (
+    Patch(
+        "control_routes",
+        "vllm.entrypoints.launchers.app",
+        "Puts the supervisor's routes ahead of any `--middleware`.",
+        "the engine cannot start",
+    ),
+    Patch(
+        "length_control",
+        "vllm.v1.core.sched.scheduler",
+        "Replaces the table of proposal lengths, and adds a call to EngineCore that sets one.",
+        "the proposal length is fixed",
+    ),
+    Patch(
+        "drafter_switch",
+        "vllm.v1.worker.gpu.model_runner",
+        _SKIPPING,
+        _UNSKIPPED,
+        on_import=drafter_switch.patch_v2,
+    ),
+    Patch(
+        "cache_holes",
+        "vllm.v1.core.kv_cache_manager",
+        "Tracks the cached blocks that a skipped drafter missed, and has them computed again.",
+        _UNSKIPPED,
+    ),
+    Patch(
+        "graph_sizes",
+        "vllm.config.vllm",
+        "Gives each candidate length its GPU graphs, and bounds their number.",
+        "`auto` captures many more graphs, and some lengths lack one at a full batch",
+        since("0.35"),
+        on_import=graphs.wrap,
+    ),
+    Patch(
+        "stop_metrics",
+        "vllm.v1.core.sched.scheduler",
+        "Sends a request's acceptance with each step, since stop strings are matched later.",
+        "an answer that a stop string ends has no `metrics.speculative_decoding`",
+        on_import=reports.send_acceptance_early,
+    ),
+    Patch(
+        "error_reports",
+        "logging",
+        "Passes the exceptions that vLLM's processes log on to the supervisor.",
+        "the cause of a failure is read from the log, with less advice",
+        at_start=reports.report_logged_errors,
+    ),
+    Patch(
+        "first_bad_item",
+        "pydantic_core.core_schema",
+        "Stops validating a request's list or mapping at its first bad item.",
+        "one request with many bad items holds up all others",
+    ),
+    Patch(
+        "suffix_memory",
+        "vllm.v1.worker.gpu.spec_decode.suffix.speculator",
+        _SUFFIX,
+        _FLATTERED,
+        since("0.35"),
+        wanted=lambda: SELECTIVE in os.environ,
+        on_import=suffix.patch_built_in,
+    ),
+    Patch(
+        "torch_add_ons",
+        "torchvision",
+        "Hides CUDA builds of torchvision, torchaudio and torchcodec from a CPU build of torch.",
+        "vLLM cannot be imported beside them",
+        at_start=installed.hide_mismatched_add_ons,
+    ),
+    Patch(
+        "inspect_in_place",
+        "vllm.model_executor.models.registry",
+        "On a CPU, inspects a model's class with no second interpreter.",
+        "a model's first start imports vLLM once more",
+    ),
+    Patch(
+        "fork_engine_core",
+        "vllm.platforms.cpu",
+        "On a CPU, forks EngineCore in place of starting a new interpreter.",
+        "every start imports vLLM once more",
+    ),
+    Patch(
+        "triton_interpreter",
+        "triton.runtime.interpreter",
+        "With `DRAFTGATE_TRITON_INTERPRETER=1`, runs Model Runner V2 on a CPU, for tests.",
+        "Model Runner V2 needs a GPU",
+        wanted=lambda: interpreter_requested() and installed.is_cpu_build(),
+        at_start=triton_interpreter.enable,
+    ),
+    Patch(
+        "drafter_switch_v1",
+        "vllm.v1.worker.gpu_model_runner",
+        f"{_SKIPPING} For Model Runner V1.",
+        _UNSKIPPED,
+        _V032,
+        on_import=drafter_switch.patch_v1,
+    ),
+    Patch(
+        "sampler_settings",
+        "vllm.v1.sample.rejection_sampler",
+        "On a CPU without Triton, gives drafts their sampling settings (vLLM issue 55005).",
+        "a drafter garbles any text that is sampled above temperature 0",
+        _V032,
+        on_import=sampler.expand_in_torch,
+    ),
+    Patch(
+        "sampler_empty_step",
+        "vllm.v1.sample.rejection_sampler",
+        "Applies no sampling settings in a step with no draft tokens.",
+        "`top_k` kills an engine that has a drafter",
+        _V032,
+        on_import=sampler.pass_empty_steps,
+    ),
+    Patch(
+        "rank_in_blocks",
+        "vllm.v1.sample.ops.logprobs",
+        "Where nothing is compiled, ranks a prompt's logprobs a few rows at a time.",
+        "`prompt_logprobs` takes 9 bytes for each logit of the prompt at once",
+        _V032,
+        wanted=lambda: os.environ.get(sampler.UNCOMPILED) == "1",
+        on_import=sampler.rank_in_blocks,
+    ),
+    Patch(
+        "named_logprobs_batch",
+        "vllm.v1.sample.sampler",
+        "Keeps one request's `logprob_token_ids` to that request.",
+        "that field replaces the logprobs of the other requests in the batch",
+        _V032,
+        on_import=named_logprobs.patch_sampler_v1,
+    ),
+    Patch(
+        "named_logprobs_v1",
+        "vllm.v1.sample.rejection_sampler",
+        "Honours `logprob_token_ids` beside a drafter, under Model Runner V1.",
+        "that field kills an engine that has a drafter",
+        _V032,
+        on_import=named_logprobs.patch_rejection_v1,
+    ),
+    Patch(
+        "named_logprobs_v2",
+        "vllm.v1.worker.gpu.spec_decode.rejection_sampler",
+        "Honours `logprob_token_ids` beside a drafter, under Model Runner V2.",
+        "that field gets a 500 from an engine that has a drafter",
+        _V032,
+        on_import=named_logprobs.patch_rejection_v2,
+    ),
+    Patch(
+        "suffix_memory_arctic",
+        "arctic_inference.suffix_decoding",
+        _SUFFIX,
+        _FLATTERED,
+        _V032,
+        wanted=lambda: (
+            SELECTIVE in os.environ and bool(importlib.util.find_spec("arctic_inference"))
+        ),
+        on_import=suffix.patch_arctic,
+    ),
+)

@@ -1,0 +1,1 @@
+"""The routes that the gateway answers by itself."""

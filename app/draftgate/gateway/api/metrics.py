@@ -1,0 +1,154 @@
+"""The `draftgate_*` series, and the `vllm:*` series of several engines as one exposition."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from draftgate.capture.recorder import Recorders
+from draftgate.gateway.api.figures import figures
+from draftgate.gateway.relay.inference import RequestCounts
+from draftgate.host.log_queue import dropped_lines
+from draftgate.supervisor.fleet import Fleet
+
+_SAMPLE = re.compile(r"([^{ ]+)(?:\{(.*)\})? ([^}]*)")
+_HAS_MODEL_NAME = re.compile(r'(?:^|",)model_name="')
+
+_LABELS = ("model_name", "drafter", "method")
+# Named after the fields of `Counters` and `Figures`.
+_COUNTERS = {
+    "output_tokens": "Tokens generated.",
+    "drafts": "Proposals verified.",
+    "draft_tokens": "Draft tokens verified.",
+    "accepted_tokens": "Draft tokens accepted.",
+    "position_draft_tokens": "Draft tokens verified, by position in the proposal.",
+    "position_accepted_tokens": "Draft tokens accepted, by position in the proposal.",
+    "decode_steps": "Decode steps, summed over requests.",
+    "decode_tokens": "Tokens that decode steps gave.",
+    "allowed_draft_tokens": "Proposal lengths allowed, summed over decode steps.",
+}
+_GAUGES = {
+    "proposal_gain_ratio": "Tokens/s over tokens/s with drafting off under the same load.",
+    "acceptance_rate": "Accepted tokens per draft token, over the recent window.",
+    "mean_accepted_length": "One plus accepted tokens per proposal, over the recent window.",
+    "output_tokens_per_second": "Tokens generated per second; 0 when idle.",
+    "position_acceptance_rate": "Share of the proposals that long accepted at a position.",
+    "tokens_per_step": "Tokens per decode step, steps with no draft included.",
+    "proposal_length": "Mean proposal length allowed, over the recent window.",
+}
+
+
+def merge(pages: Mapping[str, str]) -> str:
+    """`pages` holds each model's `/metrics`. A family may stand only once, all in one place."""
+    comments: dict[str, dict[str, str]] = {}
+    samples: dict[str, list[str]] = {}
+    for model, page in pages.items():
+        family = ""
+        for line in page.split("\n"):
+            if line.startswith(("# HELP ", "# TYPE ")):
+                _, kind, family = line.split(" ", 3)[:3]
+                comments.setdefault(family, {}).setdefault(kind, line)
+            elif line.startswith("vllm:"):
+                samples.setdefault(family, []).append(_labelled(line, model))
+    return "".join(
+        f"{line}\n"
+        for family, lines in samples.items()
+        for line in (*comments.get(family, {}).values(), *lines)
+    )
+
+
+def _labelled(line: str, model: str) -> str:
+    """A few of vLLM's series lack `model_name`, and those of two engines would collide."""
+    sample = _SAMPLE.fullmatch(line)
+    if not sample or _HAS_MODEL_NAME.search(sample[2] or ""):
+        return line
+    escaped = model.replace("\\", "\\\\").replace('"', '\\"')
+    labels = ",".join(filter(None, [f'model_name="{escaped}"', sample[2]]))
+    return f"{sample[1]}{{{labels}}} {sample[3]}"
+
+
+class Series(Collector):
+    def __init__(self, fleet: Fleet, requests: RequestCounts, recorders: Recorders) -> None:
+        self._models, self._requests = fleet.models, requests
+        self._recorders = recorders
+
+    def collect(self) -> Iterator[Metric]:
+        totals = [
+            ((name, labels.drafter, labels.method), counts)
+            for name, supervisor in self._models.items()
+            for labels, counts in supervisor.ledger.totals.items()
+        ]
+        recent = [
+            ((name, labels.drafter, labels.method), figures(supervisor))
+            for name, supervisor in self._models.items()
+            if (labels := supervisor.ledger.current)
+        ]
+        for field, text in _COUNTERS.items():
+            yield _family(CounterMetricFamily, field, text, dict(totals))
+        for field, text in _GAUGES.items():
+            yield _family(GaugeMetricFamily, field, text, dict(recent))
+        yield from self._service()
+        yield from self._capture()
+        yield _dropped_lines()
+
+    def _capture(self) -> Iterator[Metric]:
+        kept = CounterMetricFamily(
+            "draftgate_captured_requests", "Requests that capture kept.", labels=["model_name"]
+        )
+        dropped = CounterMetricFamily(
+            "draftgate_capture_dropped", "Samples not kept.", labels=["model_name", "reason"]
+        )
+        for name, recorder in self._recorders.items():
+            kept.add_metric([name], recorder.captured)
+            for reason, count in recorder.dropped.items():
+                dropped.add_metric([name, reason], count)
+        yield from (kept, dropped)
+
+    def _service(self) -> Iterator[Metric]:
+        def gauge(name: str, text: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"draftgate_{name}", text, labels=["model_name"])
+
+        up = gauge("engine_up", "Whether the model has a working engine.")
+        fallback = gauge("drafter_fallback", "Whether failures made the model drop its drafter.")
+        in_flight = gauge("requests_in_flight", "Requests being answered or held.")
+        restarts = CounterMetricFamily(
+            "draftgate_engine_restarts", "Engine restarts.", labels=["model_name", "reason"]
+        )
+        for name, supervisor in self._models.items():
+            up.add_metric([name], supervisor.status.is_up)
+            fallback.add_metric([name], supervisor.status.fallen_back)
+            in_flight.add_metric([name], supervisor.gate.in_flight)
+            for reason, count in supervisor.status.restarts.items():
+                restarts.add_metric([name, reason], count)
+        requests = CounterMetricFamily(
+            "draftgate_requests", "Requests ended.", labels=["model_name", "route", "status"]
+        )
+        for (name, route, status), count in self._requests.items():
+            requests.add_metric([name, route, str(status)], count)
+        yield from (up, fallback, in_flight, restarts, requests)
+
+
+def _dropped_lines() -> Metric:
+    family = CounterMetricFamily(
+        "draftgate_log_lines_dropped", "Log lines that could not be written.", labels=["log"]
+    )
+    for source, count in dropped_lines.items():
+        family.add_metric([source], count)
+    return family
+
+
+def _family(
+    kind: type[CounterMetricFamily | GaugeMetricFamily],
+    field: str,
+    text: str,
+    sources: dict[tuple[str, str, str], object],
+) -> Metric:
+    by_position = field.startswith("position_")
+    family = kind(f"draftgate_{field}", text, labels=[*_LABELS, *["position"] * by_position])
+    for labels, source in sources.items():
+        values = getattr(source, field)
+        for position, value in enumerate(values if by_position else [values]):
+            if value is not None:
+                family.add_metric([*labels, *[str(position)] * by_position], value)
+    return family

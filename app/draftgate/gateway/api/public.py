@@ -1,0 +1,123 @@
+"""The routes that the gateway answers by itself: probes, metrics, models, the status page."""
+
+import asyncio
+import time
+from importlib import resources
+from typing import Any
+
+from fastapi import APIRouter
+from fastapi.responses import HTMLResponse, Response
+from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, generate_latest
+
+from draftgate import __version__
+from draftgate.capture.recorder import Recorders
+from draftgate.gateway.api.metrics import Series, merge
+from draftgate.gateway.buffers import Buffers
+from draftgate.gateway.errors import unavailable
+from draftgate.gateway.relay.inference import RequestCounts
+from draftgate.gateway.relay.routing import find_model
+from draftgate.host import installed
+from draftgate.supervisor.fleet import Fleet
+from draftgate.supervisor.reload.reloader import Reloader
+
+# How long a scrape waits for an engine, and how long a silent engine's last page stands in.
+SCRAPE_PATIENCE = 0.5
+_STALE_AFTER = 30
+_PAGE_POLICY = (
+    "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'; frame-ancestors 'none'"
+)
+
+
+def probe_routes(fleet: Fleet) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/live")
+    async def live() -> dict[str, str]:
+        return {"status": "live"}
+
+    @router.get("/health")
+    async def health() -> dict[str, str]:
+        if not fleet.started:
+            raise unavailable("model_loading", "The models are still loading.", 5)
+        return {"status": "started"}
+
+    @router.get("/ready")
+    @router.get("/health_generate")
+    @router.get("/ping")
+    @router.post("/ping")
+    async def ready(model: str | None = None) -> dict[str, str]:
+        asked = [find_model(fleet, model)] if model else fleet.models.values()
+        if fleet.draining:
+            raise unavailable("shutting_down", "The server is shutting down.", 5)
+        if not model:
+            await health()
+        if not any(supervisor.gate.is_open for supervisor in asked):
+            raise unavailable("not_ready", "No model that was asked about can serve now.", 5)
+        return {"status": "ready"}
+
+    @router.get("/version")
+    async def version() -> dict[str, str]:
+        # Clients written for vLLM read its version from `version`.
+        return {"version": installed.vllm_version(), "draftgate": __version__}
+
+    return router
+
+
+def model_routes(fleet: Fleet) -> APIRouter:
+    router = APIRouter()
+    created = int(time.time())
+
+    def card(name: str) -> dict[str, Any]:
+        supervisor = find_model(fleet, name)
+        own = {"id": name or supervisor.name, "object": "model", "created": created}
+        return {"owned_by": "vllm", **supervisor.adapters.cards.get(name, {}), **own}
+
+    @router.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [card(name) for name in fleet.by_served_name]}
+
+    @router.get("/v1/models/{name:path}")
+    async def show_model(name: str) -> dict[str, Any]:
+        return card(name) if name else await list_models()
+
+    return router
+
+
+def monitoring_routes(
+    fleet: Fleet,
+    requests: RequestCounts,
+    recorders: Recorders,
+    buffers: Buffers,
+    reloader: Reloader,
+) -> APIRouter:
+    router = APIRouter()
+    registry = CollectorRegistry()
+    registry.register(Series(fleet, requests, recorders))
+    ProcessCollector(registry=registry)
+    meaning = "Bytes of bodies and answers that count against max_buffered_bytes."
+    Gauge("draftgate_buffered_bytes", meaning, registry=registry).set_function(lambda: buffers.held)
+    meaning = "0 if the last reload of the config failed, in whole or in part."
+    Gauge("draftgate_last_reload_successful", meaning, registry=registry).set_function(
+        lambda: reloader.worked
+    )
+    page = resources.files(__package__).joinpath("status.html").read_bytes()
+
+    @router.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        engines = {name: each.status.engine for name, each in fleet.models.items()}
+        polled = {name: engine.client.metrics for name, engine in engines.items() if engine}
+        await asyncio.gather(
+            fleet.refresh(SCRAPE_PATIENCE),
+            *(source.refresh(SCRAPE_PATIENCE) for source in polled.values()),
+        )
+        oldest = time.monotonic() - _STALE_AFTER
+        pages = {name: p.value for name, p in polled.items() if p.value and p.as_of > oldest}
+        body = generate_latest(registry) + merge(pages).encode()
+        return Response(body, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+    @router.get("/", response_class=HTMLResponse)
+    async def status_page() -> HTMLResponse:
+        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    return router

@@ -1,0 +1,1 @@
+"""Reading a request's body within the limits."""

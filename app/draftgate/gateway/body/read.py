@@ -1,0 +1,99 @@
+"""Reading a request's JSON body within the limits, whatever its Content-Type says."""
+
+import asyncio
+import codecs
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope
+
+from draftgate.config.schema import Server
+from draftgate.gateway.body import json_limits
+from draftgate.gateway.body.form_fields import peek_at_form
+from draftgate.gateway.body.json_fields import Peek, peek_at
+from draftgate.gateway.buffers import Holding
+from draftgate.gateway.errors import ApiError
+
+# Larger bodies are inspected in a thread, so that streams keep flowing. One thread for each class
+# of size bounds the copies that are made, and a long prompt waits behind no huge upload.
+_LARGE = 2**22
+_INSPECTORS = ThreadPoolExecutor(1, "long-body"), ThreadPoolExecutor(1, "large-body")
+
+
+async def read_json(
+    scope: Scope, receive: Receive, limits: Server, holding: Holding
+) -> tuple[bytes, Peek]:
+    """The body as plain UTF-8, and a peek at it. Its size is charged to `holding`."""
+    raw = await read_bytes(scope, receive, limits, holding)
+    arguments = raw, limits.max_json_depth, limits.max_json_values
+    if len(raw) <= json_limits.PIECE:
+        return inspect(*arguments)
+    inspector = _INSPECTORS[len(raw) > _LARGE]
+    return await asyncio.get_running_loop().run_in_executor(inspector, inspect, *arguments)
+
+
+async def read_form(
+    scope: Scope, receive: Receive, limits: Server, holding: Holding
+) -> tuple[bytes, Peek]:
+    raw = await read_bytes(scope, receive, limits, holding)
+    kind = next((value for name, value in scope["headers"] if name == b"content-type"), b"")
+    inspector = _INSPECTORS[len(raw) > _LARGE]
+    return raw, await asyncio.get_running_loop().run_in_executor(inspector, peek_at_form, raw, kind)
+
+
+async def read_bytes(scope: Scope, receive: Receive, limits: Server, holding: Holding) -> bytes:
+    size = next((int(value) for name, value in scope["headers"] if name == b"content-length"), 0)
+    # Closed at once on an error, whose traceback would keep it until a garbage collection.
+    with io.BytesIO() as body:
+        while max(size, body.tell()) <= limits.max_body_bytes:
+            holding.require_room(size)
+            try:
+                async with asyncio.timeout(limits.client_timeout):
+                    message = await receive()
+            except TimeoutError:
+                raise ApiError(
+                    408,
+                    "client_timeout",
+                    f"The body stopped arriving for {limits.client_timeout:g} s. Send it again.",
+                    headers={"Connection": "close"},
+                ) from None
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            body.write(message.get("body", b""))
+            holding.resize(body.tell())
+            if not message.get("more_body") and body.tell() <= limits.max_body_bytes:
+                return body.getvalue()
+    raise ApiError(
+        413,
+        "body_too_large",
+        f"The body is larger than max_body_bytes ({limits.max_body_bytes}). Send less or raise it.",
+    )
+
+
+def inspect(raw: bytes, max_depth: int, max_values: float) -> tuple[bytes, Peek]:
+    try:
+        if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raw = raw.decode("utf-16").encode()
+        raw = raw.removeprefix(codecs.BOM_UTF8)
+        # Before parsing, since a parser's own limit on depth is a crash.
+        if not (excess := json_limits.excess(raw, max_depth, max_values)):
+            return raw, peek_at(raw)
+    except msgspec.ValidationError:
+        raise ApiError(400, "invalid_json", "The body must be a JSON object: {...}.") from None
+    except UnicodeError:
+        message = "The body holds bytes that are not UTF-8. Encode it as UTF-8."
+        raise ApiError(400, "invalid_json", message) from None
+    except ValueError as error:
+        cause = error if isinstance(error, msgspec.DecodeError) else "a number is too long"
+        message = f"The body is not valid UTF-8 JSON: {cause}. Check its quoting."
+        raise ApiError(400, "invalid_json", message) from None
+    if excess == "depth":
+        message = f"The body nests deeper than max_json_depth ({max_depth}). Flatten it."
+        raise ApiError(400, "json_too_deep", message)
+    message = (
+        f"The body has more than max_json_values ({max_values}) values, where an object counts as "
+        f"{json_limits.OBJECT} and a key as {json_limits.MEMBER}. Send less or raise it."
+    )
+    raise ApiError(400, "too_many_values", message)

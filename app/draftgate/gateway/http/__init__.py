@@ -1,0 +1,1 @@
+"""The HTTP server: socket, protocol limits, access log and keys."""

@@ -1,0 +1,68 @@
+"""Request ids and the access log. Neither bodies, queries nor keys are ever written."""
+
+import json
+import os
+import re
+import time
+from datetime import UTC, datetime
+from urllib.parse import quote
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from draftgate.config.schema import Server
+from draftgate.gateway.http.auth import route_path
+from draftgate.host.shortages import shortage
+
+_USABLE_ID = re.compile(rb"[!-~]{1,128}")
+
+
+class Access:
+    def __init__(self, app: ASGIApp, settings: Server) -> None:
+        self._app, self._format = app, settings.access_log
+        self._unlogged = set(settings.disable_access_log_for_endpoints)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, status = time.perf_counter(), 500
+        given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
+        request_id = given if _USABLE_ID.fullmatch(given) else os.urandom(16).hex().encode()
+        state = scope.setdefault("state", {})
+        state.update(request_id=request_id.decode(), request_id_given=request_id == given)
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id)]
+                if shortage.is_on:  # An idle connection would keep its descriptor from others.
+                    message["headers"].append((b"connection", b"close"))
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        finally:
+            if self._format != "off" and route_path(scope) not in self._unlogged:
+                # The relay knows better: a stream may fail after its 200.
+                self._write(scope, state.get("status", status), time.perf_counter() - began)
+
+    def _write(self, scope: Scope, status: int, seconds: float) -> None:
+        state, path = scope["state"], quote(scope["path"][:300], errors="replace")
+        client = scope["client"][0] if scope.get("client") else "-"
+        if self._format == "json":
+            line = json.dumps(
+                {
+                    "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+                    "client": client,
+                    "method": scope["method"],
+                    "path": path,
+                    "status": status,
+                    "seconds": round(seconds, 4),
+                    "model": state.get("model"),
+                    "request_id": state["request_id"],
+                }
+            )
+        else:
+            line = (
+                f"{time.strftime('%Y-%m-%d %H:%M:%S')} {client} {scope['method']} {path} {status} "
+                f"{seconds:.3f}s model={state.get('model', '-')} id={state['request_id']}"
+            )
+        print(line, flush=True)  # `serve` has made sure that this neither waits nor fails.

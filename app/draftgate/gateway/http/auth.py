@@ -1,0 +1,85 @@
+"""Who may call what: keys and browser origins."""
+
+from urllib.parse import urlsplit
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from draftgate.config.keys import Keys
+from draftgate.gateway.errors import ApiError
+from draftgate.gateway.relay.routes import CONTROL_PATHS
+
+# Any other path needs a key, one that does not exist included.
+OPEN_PATHS = {
+    "/",
+    "/live",
+    "/health",
+    "/ready",
+    "/health_generate",
+    "/metrics",
+    "/version",
+    "/ping",
+}
+
+
+def route_path(scope: Scope) -> str:
+    """The path without the prefix that a proxy may have left on."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return path[len(root) :] if root and path.startswith(f"{root}/") else path
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, keys: Keys, allowed_origins: tuple[str, ...]) -> None:
+        self._app, self._keys, self._origins = app, keys, allowed_origins
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = dict(scope["headers"])
+        refusal = self._check_origin(headers) or self._check_key(scope, headers)
+        await (refusal.response() if refusal else self._app)(scope, receive, send)
+
+    def _check_origin(self, headers: dict[bytes, bytes]) -> ApiError | None:
+        """A page may POST anywhere without asking first, and we take any Content-Type."""
+        if b"origin" not in headers or "*" in self._origins:
+            return None
+        origin = headers[b"origin"].decode("latin-1").lower()
+        try:
+            own = urlsplit(origin).netloc == headers.get(b"host", b"?").decode("latin-1").lower()
+        except ValueError:
+            own = False
+        if own or origin in self._origins:
+            return None
+        message = "Pages of this origin may not call the server. Add it to allowed_origins."
+        return ApiError(403, "origin_not_allowed", message)
+
+    def _check_key(self, scope: Scope, headers: dict[bytes, bytes]) -> ApiError | None:
+        path, keys = route_path(scope), self._keys
+        is_control = path.rstrip("/\n") in CONTROL_PATHS  # As the router would match it.
+        admin_route = is_control or path.startswith("/admin/")
+        admin_write = is_control or (admin_route and scope["method"] not in ("GET", "HEAD"))
+        if not admin_write and (path in OPEN_PATHS or not keys.api):
+            return None
+        offered = _offered_keys(headers)
+        is_user = any(keys.api.accepts(key) for key in offered)
+        if admin_route and any(keys.admin.accepts(key) for key in offered):
+            return None
+        if is_user and not admin_write:
+            return None
+        if admin_write and not keys.admin and (is_user or not keys.api):
+            message = "Admin writes are off. Start the server with DRAFTGATE_ADMIN_KEY set."
+            return ApiError(403, "admin_disabled", message)
+        if is_user:
+            return ApiError(403, "admin_key_required", "This route needs the admin key.")
+        return ApiError(
+            401,
+            "invalid_api_key",
+            f"The {'admin' if admin_write else 'API'} key is missing or wrong. "
+            "Send it as `Authorization: Bearer KEY`.",
+            headers={"WWW-Authenticate": "Bearer"},
+        )
+
+
+def _offered_keys(headers: dict[bytes, bytes]) -> list[bytes]:
+    scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+    # Anthropic's clients send x-api-key.
+    offered = [token if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
+    return [key.strip() for key in offered if key.strip()]

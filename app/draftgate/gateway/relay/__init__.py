@@ -1,0 +1,1 @@
+"""Passing a request to its model's engine, and the answer back."""

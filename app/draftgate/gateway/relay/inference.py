@@ -1,0 +1,117 @@
+"""The inference routes: plain ASGI, since every streamed token passes through here."""
+
+import asyncio
+import collections
+import traceback
+from functools import partial
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from draftgate.capture.recorder import Recorders
+from draftgate.gateway.body.read import read_form, read_json
+from draftgate.gateway.buffers import Buffers, Holding
+from draftgate.gateway.errors import ApiError, unavailable
+from draftgate.gateway.http.protocol import hang_up
+from draftgate.gateway.relay import routes, routing
+from draftgate.gateway.relay.exchange import CLIENT_LEFT, PER_HOP, Call, Exchange, shut_down
+from draftgate.gateway.relay.routes import INFERENCE, RELAYED, Relayed, RouteClass
+from draftgate.supervisor.admission.gate import Unavailable
+from draftgate.supervisor.fleet import Fleet
+
+ROUTES = tuple(r.path for r in RELAYED if r.kind in INFERENCE)
+_NOT_SENT_ON = PER_HOP | {
+    *(b"host", b"content-length", b"content-type", b"expect", b"accept-encoding", b"origin"),
+    *(b"proxy-authorization", b"x-request-id", b"http2-settings"),
+}
+_KEY_HEADERS = {b"authorization", b"x-api-key", b"api-key"}
+
+RequestCounts = collections.Counter[tuple[str, str, int]]
+
+
+class Relay:
+    def __init__(
+        self,
+        rule: Relayed,
+        fleet: Fleet,
+        counts: RequestCounts,
+        *,
+        keyed: bool,
+        recorders: Recorders,
+        buffers: Buffers,
+    ) -> None:
+        self._rule, self._route, self._fleet, self._counts = rule, rule.path, fleet, counts
+        self._recorders, self._buffers = recorders, buffers
+        # With no keys of ours, a `--middleware` in the engine may be checking its own.
+        self._withheld = _NOT_SENT_ON | _KEY_HEADERS if keyed else _NOT_SENT_ON
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        limits, state = self._fleet.config.server, scope["state"]
+        unsent = state["transport"].get_write_buffer_size
+        exchange = Exchange(
+            self._route, receive, send, limits.client_timeout, self._buffers, unsent
+        )
+        try:
+            with Holding(self._buffers, "head") as head, Holding(self._buffers, "body") as holding:
+                head.resize(sum(len(name) + len(value) for name, value in scope["headers"]))
+                await self._relay(scope, receive, exchange, holding)
+        except ApiError as error:
+            _free_frames(error)
+            await exchange.fail(scope, error)
+        except Unavailable as refusal:
+            _free_frames(refusal)
+            await exchange.fail(scope, unavailable(refusal.code, refusal.message, refusal.wait))
+        except ClientDisconnect as gone:
+            _free_frames(gone)
+            exchange.status = CLIENT_LEFT
+        except asyncio.CancelledError:
+            # uvicorn's way to end an upload that outlasts the server.
+            await exchange.fail(scope, shut_down())
+        finally:
+            state["status"] = exchange.status
+            self._counts[state.get("model", ""), self._route, exchange.status] += 1
+        if exchange.status == CLIENT_LEFT:
+            await hang_up(scope)
+
+    async def _relay(
+        self, scope: Scope, receive: Receive, exchange: Exchange, holding: Holding
+    ) -> None:
+        limits, state = self._fleet.config.server, scope["state"]
+        is_form = self._rule.kind is RouteClass.FORM
+        body, peek = await (read_form if is_form else read_json)(scope, receive, limits, holding)
+        asked = routing.asked_model(scope) if peek.model in (None, "") else peek.model
+        if asked is None and isinstance(earlier := peek.previous_response_id, str):
+            supervisor = await routing.find_holder(self._fleet, earlier)
+        else:
+            supervisor = routing.find_model(self._fleet, asked)
+        state["model"] = supervisor.name
+        routing.check_limits(peek, limits.max_n, supervisor.model.per_request_length)
+        routing.check_sequences(peek, limits.sequence_limit)
+        if not (peek.model or is_form):
+            body = routing.with_model(body, asked or supervisor.name)
+        headers = self._headers(scope)
+        # vLLM prefers the header, which must not displace an id that the body gave.
+        if peek.request_id is None or state["request_id_given"]:
+            headers.append(("x-request-id", state["request_id"]))
+        check = partial(routes.require, route=self._rule, model=supervisor.name)
+        await exchange.run(supervisor.gate, body, headers, Call("POST", self._route, check))
+        if exchange.status == 200 and (recorder := self._recorders.get(supervisor.name)):
+            recorder.offer(self._route, asked, body, supervisor.adapter_names)
+
+    def _headers(self, scope: Scope) -> list[tuple[str, str]]:
+        sent_on = [
+            (name.decode("latin-1"), value.decode("latin-1"))
+            for name, value in scope["headers"]
+            if name not in self._withheld and value.isascii()
+        ]
+        if self._rule.kind is RouteClass.FORM:
+            kind = next(value for name, value in scope["headers"] if name == b"content-type")
+            return [*sent_on, ("content-type", kind.decode("latin-1"))]
+        return [*sent_on, ("content-type", "application/json")]
+
+
+def _free_frames(error: BaseException | None) -> None:
+    """Its frames hold a body that is no longer counted, often in a cycle that outlives it."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

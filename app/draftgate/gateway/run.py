@@ -1,0 +1,104 @@
+"""Running the gateway and its models. The first signal drains, the second stops at once."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import socket
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
+
+from draftgate.capture.recorder import recording
+from draftgate.config.keys import Keys
+from draftgate.config.schema import Config
+from draftgate.gateway.app import create_app
+from draftgate.gateway.http import listener
+from draftgate.gateway.http.server import HttpServer, announce
+from draftgate.supervisor.fleet import Fleet
+from draftgate.supervisor.reload.reloader import Reader, Reloader
+
+log = logging.getLogger(__name__)
+
+
+class Stoppable(Protocol):
+    config: Config
+
+    async def drain(self) -> None: ...
+    async def stop(self) -> None: ...
+    def kill(self) -> None: ...
+
+
+class Stopper:
+    def __init__(self, engines: Stoppable, server: HttpServer) -> None:
+        self._engines, self._server = engines, server
+        self._first, self._second = asyncio.Event(), asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._received)
+
+    async def run(self, sock: socket.socket, work: Coroutine[Any, Any, None]) -> None:
+        http = asyncio.create_task(self._server.serve_on(sock))
+        tasks = [asyncio.create_task(job) for job in (work, self._drain(), self._at_once())]
+        try:
+            done, _ = await asyncio.wait([http, *tasks], return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+            await self._engines.stop()
+            self._server.should_exit = True
+            await http
+
+    def _received(self) -> None:
+        if self._first.is_set():
+            self._second.set()
+            self._engines.kill()
+        self._first.set()
+
+    async def _drain(self) -> None:
+        await self._first.wait()
+        seconds = self._engines.config.server.shutdown_timeout
+        log.info("Stopping: requests in flight get %g s. A second signal stops at once", seconds)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._engines.drain()
+                await self._server.delivered()
+
+    async def _at_once(self) -> None:
+        await self._second.wait()
+
+
+async def serve(
+    fleet: Fleet, keys: Keys, on_started: Callable[[str], None], read: Reader | None
+) -> None:
+    """`on_started` gets the server's URL once every model has started or been given up.
+
+    `read` gives the config and the keys anew, for a reload.
+    """
+    settings, reloader = fleet.config.server, Reloader(fleet, keys, read)
+
+    async def run_models(url: str) -> None:
+        try:
+            await fleet.run(lambda: on_started(url))
+        finally:
+            reloader.cancel()
+
+    with recording(fleet.config) as recorders:
+        app = create_app(fleet, keys, recorders, reloader)
+        server = HttpServer(app, settings, app.state.buffers)
+        with listener.listen(settings) as sock:
+            stopper = Stopper(fleet, server)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.on_signal)
+            _announce(sock, url := listener.url(sock, settings), keys)
+            await stopper.run(sock, run_models(url))
+    log.info("Stopped")
+
+
+def _announce(sock: socket.socket, url: str, keys: Keys) -> None:
+    announce(sock, url)
+    if not (keys.api or listener.is_local(sock)):
+        log.warning(
+            "Listening beyond loopback with no API key: anyone who can reach this port can "
+            "use the models. Set DRAFTGATE_API_KEY"
+        )

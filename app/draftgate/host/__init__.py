@@ -1,0 +1,1 @@
+"""The machine: its CPU, GPUs, installed packages, shortages and standard streams."""

@@ -1,0 +1,1 @@
+"""Driving a served model, for `tune`, `verify`, `train` and the benchmarks."""

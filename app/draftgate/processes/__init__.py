@@ -1,0 +1,1 @@
+"""Child processes: their groups, their output and their log files."""

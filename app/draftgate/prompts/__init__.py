@@ -1,0 +1,1 @@
+"""Reading prompts from users' files and from captured traffic."""

@@ -1,0 +1,208 @@
+"""Reads captured traffic back as prompts. A record that cannot be used is skipped and counted."""
+
+import json
+import random
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from draftgate.capture.records import (
+    COMPLETIONS,
+    MESSAGES,
+    RESPONSES,
+    ROUTES,
+    SETTINGS,
+    VERSION,
+    VERSION_KEY,
+)
+from draftgate.errors import ConfigError, DraftgateError
+from draftgate.host import installed
+from draftgate.processes.job import run_module
+from draftgate.prompts.records import Prompt
+from draftgate.prompts.values import is_too_deep
+
+_CUT_OFF = "cut off or damaged"
+_COMPLETION_TOKENS = 16  # The API's default.
+
+
+@dataclass(frozen=True)
+class Audience:
+    """The model that the requests are replayed on."""
+
+    names: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    total: int
+    prompts: list[Prompt]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class _Record:
+    place: str
+    served_model: str
+    adapter: str | None
+    route: str
+    body: dict[str, Any]
+
+
+def is_captured(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return f'"{VERSION_KEY}"'.encode() in file.read(64)
+    except OSError:
+        return path.is_dir()
+
+
+def load_traffic(path: Path, audience: Audience, limit: int) -> Traffic:
+    """A seeded draw of up to `limit` records, which is all that is held in memory."""
+    skipped: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
+    pools: dict[str, list[_Record]] = defaultdict(list)
+    dice = random.Random(0)
+    for record in _records(path, skipped):
+        counts[record.served_model] += 1
+        if len(pool := pools[record.served_model]) < limit:
+            pool.append(record)
+        elif (slot := dice.randrange(counts[record.served_model])) < limit:
+            pool[slot] = record
+    model = _choose_model(path, list(counts), audience, skipped)
+    drawn = random.Random(0).sample(pools[model], len(pools[model]))
+    prompts, unusable = [], 0
+    for record, body in zip(drawn, _in_replay_form(drawn, audience.env), strict=True):
+        try:
+            prompts += _prompts(record, body, audience)
+        except ValueError as reason:
+            skipped[str(reason)] += 1
+            unusable += 1
+    if not prompts:
+        raise ConfigError(f"no request in {path} can be replayed: {reasons(skipped)}")
+    notes = [f"Skipped {skipped.total()} of the captured records: {reasons(skipped)}."]
+    if audience.names and model not in audience.names:
+        notes.append(f"These requests were captured for another model, {model}.")
+    return Traffic(counts[model] - unusable, prompts[:limit], notes[not skipped :])
+
+
+def reasons(skipped: Counter[str]) -> str:
+    return "; ".join(f"{count} {reason}" for reason, count in skipped.most_common())
+
+
+def _records(path: Path, skipped: Counter[str]) -> Iterator[_Record]:
+    try:
+        files = sorted(f for f in path.iterdir() if f.is_file()) if path.is_dir() else [path]
+        for file in (f for f in files if f == path or f.suffix.lower() == ".jsonl"):
+            yield from _file_records(file, skipped)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot read {error.filename}: {error.strerror}. Captured files are private: run "
+            "this as the server's user"
+        ) from error
+
+
+def _file_records(file: Path, skipped: Counter[str]) -> Iterator[_Record]:
+    try:
+        lines = file.open("rb")
+    except FileNotFoundError:
+        return  # A running server has rotated it away.
+    with lines:
+        for number, line in enumerate(lines, 1):
+            if line.strip():
+                try:
+                    yield _record(f"{file.name}, line {number}", line)
+                except ValueError as reason:
+                    skipped[str(reason)] += 1
+
+
+def _record(place: str, line: bytes) -> _Record:
+    try:
+        data = json.loads(line)
+    except (ValueError, RecursionError):
+        raise ValueError(_CUT_OFF) from None
+    if not isinstance(data, dict) or not isinstance(version := data.get(VERSION_KEY), int):
+        raise ValueError("not written by capture")
+    if version > VERSION:
+        raise ValueError("in a newer format, for which draftgate needs an upgrade")
+    if data.get("url") not in ROUTES or not isinstance(data.get("body"), dict) or is_too_deep(data):
+        raise ValueError(_CUT_OFF)
+    served_model = str(data.get("served_model"))
+    return _Record(place, served_model, data.get("adapter"), data["url"], data["body"])
+
+
+def _choose_model(path: Path, found: list[str], audience: Audience, skipped: Counter[str]) -> str:
+    """The audience's own, or else the only one there: a fine-tune takes its forerunner's."""
+    if not found:
+        but = f" (skipped: {reasons(skipped)})" if skipped else ""
+        raise ConfigError(
+            f"{path} holds no captured requests{but}. Serve with --capture-dir and send some, or "
+            "name a prompt file"
+        )
+    if own := [name for name in audience.names if name in found]:
+        return own[0]
+    if len(found) > 1:
+        raise ConfigError(
+            f"{path} holds the requests of other models: {', '.join(found)}. Give this one the "
+            "name of one of them with --served-model-name, or copy its files to another folder"
+        )
+    return found[0]
+
+
+def _in_replay_form(records: list[_Record], env: Mapping[str, str]) -> list[dict[str, Any] | None]:
+    """Chats and completions, the two routes that give token ids and logprobs."""
+    foreign = [(r.route, r.body) for r in records if r.route in (RESPONSES, MESSAGES)]
+    converted = iter(as_chats(foreign, env) if foreign else ())
+    return [next(converted) if r.route in (RESPONSES, MESSAGES) else r.body for r in records]
+
+
+def as_chats(requests: list[tuple[str, dict[str, Any]]], env: Mapping[str, str]) -> list[Any]:
+    """Each route and body in vLLM's own chat form, or None where it refuses one."""
+    if "PYTHONPATH" not in env:
+        installed.require_vllm()
+    with tempfile.TemporaryDirectory(prefix="draftgate-") as folder:
+        source, sink, log = (Path(folder, name) for name in ("in.json", "out.json", "log"))
+        source.write_text(json.dumps(requests))
+        try:
+            run_module(["draftgate.engine.as_chat", str(source), str(sink)], env, log)
+        except DraftgateError as error:
+            message = f"vLLM could not read the Responses and Anthropic requests: {error}"
+            raise DraftgateError(message) from error
+        return list(json.loads(sink.read_bytes()))
+
+
+def _prompts(record: _Record, body: dict[str, Any] | None, audience: Audience) -> list[Prompt]:
+    if body is None:
+        raise ValueError("that continue a stored response, or that this vLLM refuses")
+    if record.adapter and record.adapter not in audience.adapters:
+        raise ValueError("for a LoRA adapter that this model does not load")
+    # A null temperature is the model's own, as the client got it.
+    settings: dict[str, Any] = {"temperature": None}
+    if record.route == COMPLETIONS and "max_tokens" not in body:
+        settings["max_tokens"] = _COMPLETION_TOKENS
+    settings |= {key: body[key] for key in SETTINGS if body.get(key) is not None}
+    if limit := body.get("max_completion_tokens") or settings.get("max_tokens"):
+        settings["max_tokens"] = _whole(limit)
+    if record.adapter:
+        settings["model"] = record.adapter
+    if record.route != COMPLETIONS:
+        messages = body.get("messages")
+        if not (messages and isinstance(messages, list) and isinstance(messages[0], dict)):
+            raise ValueError(_CUT_OFF)
+        return [Prompt(record.place, messages, settings)]
+    texts: list[Any] = prompt if isinstance(prompt := body.get("prompt"), list) else [prompt]
+    if not (texts and all(isinstance(text, str) for text in texts)):
+        raise ValueError("with token ids or embeddings for a prompt")
+    return [Prompt(record.place, text, settings, raw=True) for text in texts]
+
+
+def _whole(number: Any) -> int:
+    """vLLM takes "200" and 200.0 for 200."""
+    try:
+        return int(float(number))
+    except (TypeError, ValueError, OverflowError):
+        raise ValueError(_CUT_OFF) from None

@@ -1,0 +1,146 @@
+"""The prompts of a run: the user's file, captured traffic, or the built-in set."""
+
+import hashlib
+import json
+import random
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from draftgate.config.schema import Model
+from draftgate.errors import ConfigError
+from draftgate.prompts.captured import Audience, as_chats, is_captured, load_traffic, reasons
+from draftgate.prompts.files import read_records
+from draftgate.prompts.records import Foreign, Prompt, Skipped, read_record, to_prompt
+
+BUILT_IN = Path(__file__).with_name("builtin.jsonl")
+BUILT_IN_WARNING = (
+    "These are the built-in prompts. Acceptance depends on the text, so a sample of your real "
+    "prompts gives a better answer: pass --prompts FILE."
+)
+SAMPLE_SIZE = 1024
+_SHOWN = 200
+_REFUSED = "that continue a stored response, or that this vLLM refuses"
+_CONVERTED = ("messages", "tools", "tool_choice", "response_format", "reasoning_effort")
+
+
+@dataclass(frozen=True)
+class Sample:
+    source: str | None
+    """The file's name; None for the built-in set."""
+    total: int
+    prompts: list[Prompt]
+    notes: list[str] = field(default_factory=list)
+    summary: str = ""
+    """What was read. It quotes a prompt, so it is shown and never stored."""
+
+    @property
+    def digest(self) -> str:
+        """The same for the same prompts, however the file was saved."""
+        contents = [(prompt.content, prompt.settings, prompt.raw) for prompt in self.prompts]
+        return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:16]
+
+
+class _Reading:
+    """A prompt file's requests, and what there is to say about them."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self._path = path
+        self.requests: list[Prompt | Foreign] = []
+        self.notes: list[str] = []
+        self.fields: Counter[str] = Counter()
+        self.skipped: Counter[str] = Counter()
+        try:
+            for place, record in read_records(path, encoding, self.notes):
+                self._add(place, record)
+        except ValueError as error:
+            raise ConfigError(f"{path}: {error}") from error
+
+    def _add(self, place: str, record: object) -> None:
+        try:
+            request, name = read_record(place, record)
+        except Skipped as reason:
+            self.skipped[str(reason)] += 1
+        except ValueError as error:
+            raise ConfigError(f"{self._path}, {place}: {error}") from error
+        else:
+            self.requests.append(request)
+            self.fields[name] += 1
+
+    def prompts(self, requests: list[Prompt | Foreign], env: Mapping[str, str]) -> list[Prompt]:
+        foreign = [(each.route, each.body) for each in requests if isinstance(each, Foreign)]
+        chats = iter(as_chats(foreign, env) if foreign else ())
+        found = [_from_chat(r, next(chats)) if isinstance(r, Foreign) else r for r in requests]
+        self.skipped += Counter({_REFUSED: found.count(None)})
+        if not (prompts := list(filter(None, found))):
+            but = f" (skipped: {reasons(self.skipped)})" if self.skipped else ""
+            raise ConfigError(
+                f"{self._path} holds no prompts{but}. Add some, or leave out --prompts"
+            )
+        return prompts
+
+
+def _from_chat(request: Foreign, chat: dict[str, Any] | None) -> Prompt | None:
+    shaping = {key: value for key, value in (chat or {}).items() if key in _CONVERTED}
+    try:
+        prompt = to_prompt(request.place, shaping)
+    except ValueError:
+        return None
+    return prompt and replace(prompt, settings=prompt.settings | request.settings)
+
+
+def load_prompts(path: Path, encoding: str | None = None) -> list[Prompt]:
+    reading = _Reading(path, encoding)
+    return reading.prompts(reading.requests, {})
+
+
+def audience_of(name: str, model: Model) -> Audience:
+    return Audience((name, *model.aliases, model.model), model.adapters, model.env)
+
+
+def load_sample(
+    path: Path | None,
+    audience: Audience | None = None,
+    size: int = SAMPLE_SIZE,
+    encoding: str | None = None,
+) -> Sample:
+    """A seeded draw from the whole file, since files are often sorted by topic or by length."""
+    audience = audience or Audience()
+    if path is None:
+        prompts = load_prompts(BUILT_IN)
+        return Sample(None, len(prompts), prompts)  # Its kinds already alternate.
+    if is_captured(path):
+        traffic = load_traffic(path, audience, size)
+        summary = f"Read {traffic.total:,} captured requests in {path}."
+        return Sample(path.absolute().name, traffic.total, traffic.prompts, traffic.notes, summary)
+    reading = _Reading(path, encoding)
+    requests, notes = reading.requests, reading.notes
+    drawn = random.Random(0).sample(requests, min(len(requests), size))
+    prompts = reading.prompts(drawn, audience.env)
+    total = len(requests) - reading.skipped[_REFUSED]
+    if skipped := reading.skipped.total():
+        notes.append(f"Skipped {skipped:,} of the records: {reasons(reading.skipped)}.")
+    fields = " and ".join(f"`{name}`" for name, _ in reading.fields.most_common() if name)
+    first = requests[0] if isinstance(requests[0], Prompt) else _earliest(prompts, requests)
+    summary = (
+        f"Read {total:,} prompt{'s' * (total != 1)} in {path}{f', from {fields}' * bool(fields)}. "
+        f"The first, at {first.place}: {_shown(first)}"
+    )
+    return Sample(path.name, total, prompts, notes, summary)
+
+
+def _earliest(prompts: list[Prompt], requests: list[Prompt | Foreign]) -> Prompt:
+    by_place = {prompt.place: prompt for prompt in prompts}
+    return next(by_place[each.place] for each in requests if each.place in by_place)
+
+
+def _shown(prompt: Prompt) -> str:
+    content = prompt.content
+    text = content if isinstance(content, str) else content[-1].get("content")
+    if isinstance(text, list):
+        text = " ".join(str(part.get("text", "")) for part in text if isinstance(part, dict))
+    shown = json.dumps(str(text)[:_SHOWN] + "…" * (len(str(text)) > _SHOWN), ensure_ascii=False)
+    before = 0 if isinstance(content, str) else len(content) - 1
+    return shown + f", after {before} message{'s' * (before > 1)}" * bool(before)

@@ -1,0 +1,1 @@
+"""Which requests may enter a model's engine, and when."""

@@ -1,0 +1,167 @@
+"""Admission to a model's engine: pass, hold or refuse, and interrupt those inside."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+
+from draftgate.config.schema import Model
+from draftgate.supervisor.admission.quarantine import Quarantine
+from draftgate.supervisor.admission.ticket import Reason, Ticket
+from draftgate.supervisor.engine.process import EngineProcess
+from draftgate.waiting import Notifier
+
+
+@dataclass
+class Unavailable(Exception):
+    code: str
+    message: str
+    wait: int
+    """Seconds after which the client should try again."""
+
+
+class Gate:
+    def __init__(self, name: str, model: Model) -> None:
+        self.in_flight = 0
+        """Held requests included."""
+        self._name, self._model = name, model
+        self._tickets: dict[Hashable, set[Ticket]] = {}
+        self._inside: set[Ticket] = set()
+        self._emptied = Notifier()
+        self._engine: EngineProcess | None = None
+        self._last_engine: EngineProcess | None = None
+        self._refusal: tuple[str, str, int] | None = None
+        self._shut = False
+        self._quarantine = Quarantine(model.quarantine_seconds, model.max_queued_requests)
+        self._turn_timer: asyncio.TimerHandle | None = None
+
+    def set_limits(self, model: Model) -> None:
+        self._model = model
+        self._quarantine.set_seconds(model.quarantine_seconds)
+
+    @property
+    def is_open(self) -> bool:
+        return self._engine is not None and not self._engine.fault.done()
+
+    def in_use(self) -> bool:
+        return bool(self._inside)
+
+    def failure_series(self) -> int:
+        return self._quarantine.failure_series()
+
+    def open(self, engine: EngineProcess) -> None:
+        self._quarantine.watch(engine, self._tickets)
+        self._last_engine = engine
+        self._change(engine, None)
+        self._next_turn()
+
+    def hold(self) -> None:
+        self._change(None, None)
+
+    def refuse(self, code: str, why: str, retry_after: int) -> None:
+        self._change(None, (code, f"The model '{self._name}' {why}.", retry_after))
+
+    def shut(self, *, at_once: bool = False) -> None:
+        """Refuse for good, whatever the engine does next. `at_once` also ends those inside."""
+        self.refuse("shutting_down", "is shutting down", 5)
+        self._shut = True
+        if at_once:
+            self.interrupt(Reason.SHUTDOWN)
+
+    def interrupt(self, reason: Reason) -> None:
+        """End the requests that are with the engine."""
+        for ticket in self._inside:
+            ticket.interrupt(reason)
+
+    async def drained(self, timeout: float | None = None) -> None:
+        await self._emptied.until(lambda: not self._inside, timeout)
+
+    @contextlib.contextmanager
+    def ticket(self, key: Hashable, *, urgent: bool) -> Iterator[Ticket]:
+        if self.in_flight >= (limit := self._model.max_queued_requests) and not urgent:
+            raise Unavailable(
+                "queue_full",
+                f"The model '{self._name}' already has {limit} requests, its "
+                "max_queued_requests. Try again shortly.",
+                1,
+            )
+        ticket, copies = (
+            Ticket(key, self._release, urgent=urgent),
+            self._tickets.setdefault(key, set()),
+        )
+        copies.add(ticket)
+        self.in_flight += 1
+        try:
+            yield ticket
+        finally:
+            self.in_flight -= 1
+            copies.remove(ticket)
+            self._quarantine.leave(ticket)
+            if not copies:
+                del self._tickets[key]
+                if key in (self._quarantine.on_turn or ()):
+                    self._next_turn()
+
+    async def admit(self, ticket: Ticket, *, again: bool) -> EngineProcess:
+        """Call it within the ticket's `attempt`."""
+        while True:
+            self._quarantine.require_innocent(ticket, tried=again)
+            if ticket.urgent and (engine := self._draining_engine()):
+                break
+            if not ((engine := self._engine) and self.is_open):
+                await self._wait_until_open(ticket)
+            elif (on_turn := self._quarantine.on_turn) is None or ticket.key in on_turn:
+                self._quarantine.enter(ticket)
+                break
+            else:
+                await ticket.wait()
+        ticket.engine = engine
+        self._inside.add(ticket)
+        return engine
+
+    def _release(self, ticket: Ticket) -> None:
+        self._inside.discard(ticket)
+        if not self._inside:
+            self._emptied.notify()
+
+    def _draining_engine(self) -> EngineProcess | None:
+        engine = self._last_engine
+        lives = engine is not None and not engine.fault.done()
+        return engine if lives and not self.is_open and self._inside else None
+
+    def _next_turn(self) -> None:
+        """Wakes only the requests whose turn it is, since thousands may be waiting."""
+        if self._turn_timer:
+            self._turn_timer.cancel()
+        if not self.is_open or self._quarantine.on_turn is None:
+            return
+        self._quarantine.advance(self._tickets.keys())
+        self._wake(self._quarantine.on_turn or self._tickets)
+        left = self._quarantine.turn_ends - time.monotonic()
+        self._turn_timer = asyncio.get_running_loop().call_later(left, self._next_turn)
+
+    async def _wait_until_open(self, ticket: Ticket) -> None:
+        try:
+            async with asyncio.timeout(seconds := self._model.hold_timeout):
+                while not self.is_open:
+                    if self._refusal:
+                        raise Unavailable(*self._refusal)
+                    await ticket.wait()
+        except TimeoutError:
+            raise Unavailable(
+                "hold_timeout",
+                f"The model '{self._name}' is restarting, and was not back within its "
+                f"hold_timeout of {seconds:g} s. Try again.",
+                5,
+            ) from None
+
+    def _change(self, engine: EngineProcess | None, refusal: tuple[str, str, int] | None) -> None:
+        if not self._shut:
+            self._engine, self._refusal = engine, refusal
+            self._wake(self._tickets)
+
+    def _wake(self, keys: Iterable[Hashable]) -> None:
+        for key in keys:
+            for ticket in self._tickets.get(key, ()):
+                ticket.wake()

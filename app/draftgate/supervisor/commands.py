@@ -1,0 +1,59 @@
+"""What others may ask of a model's supervisor. It carries them out one at a time, in order."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+
+from draftgate.drafters.resolved import ResolvedModel
+from draftgate.speculation.setting import Length
+from draftgate.supervisor.choice import Choice
+
+
+@dataclass(eq=False, kw_only=True)
+class Command:
+    started: float = field(default_factory=time.time)
+    finished: float | None = None
+    error: str | None = None
+    _done: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def finish(self, error: str | None) -> None:
+        if self.finished is None:
+            self.finished, self.error = time.time(), error
+            self._done.set()
+
+    async def outcome(self) -> str | None:
+        """Waits for its end, and gives the error if it failed."""
+        await self._done.wait()
+        return self.error
+
+
+@dataclass(eq=False)
+class Swap(Command):
+    """Drain the engine, and start another in its place."""
+
+    previous: str
+    choice: Choice
+    resolved: ResolvedModel | None = None
+    """The model's new settings, where a reload brings some."""
+    devices: tuple[int, ...] | None = None
+    selects: bool = True
+    """False for a mere restart, which does not accept a fallback."""
+
+
+@dataclass(eq=False)
+class SetLength(Command):
+    """In the engine that runs, and in any restart of it."""
+
+    length: Length
+
+
+@dataclass(eq=False)
+class KeepDrafter(Command):
+    """Make the drafter that serves the selected one, which accepts a fallback."""
+
+
+@dataclass(eq=False)
+class Adopt(Command):
+    """Take on new settings. Those that an engine starts with wait for its next start."""
+
+    resolved: ResolvedModel

@@ -1,0 +1,1 @@
+"""Reading the config again, and carrying out what differs."""

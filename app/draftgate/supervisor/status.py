@@ -1,0 +1,99 @@
+"""What others may know of a model: one frozen value, and the states that it goes through."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from draftgate.config.schema import Model
+from draftgate.drafters.plan import Plan
+from draftgate.drafters.resolved import ResolvedModel
+from draftgate.messages.launch import EngineStats, LengthState
+from draftgate.supervisor.choice import Choice
+from draftgate.supervisor.commands import Swap
+from draftgate.supervisor.engine import canary
+from draftgate.supervisor.engine.diagnosis import Incident, StartError
+from draftgate.supervisor.engine.fingerprint import Fingerprint
+from draftgate.supervisor.engine.process import EngineProcess
+
+State = Literal["starting", "ready", "draining", "swapping", "restarting", "failed", "stopped"]
+
+_REASONS = ("crash", "stall", "swap")
+NEXT: dict[State, tuple[State, ...]] = {
+    "starting": ("ready", "failed", "stopped"),
+    "ready": ("draining", "restarting", "stopped"),
+    "draining": ("ready", "swapping", "stopped"),
+    "swapping": ("ready", "failed", "stopped"),
+    "restarting": ("ready", "failed", "stopped"),
+    "failed": ("swapping", "stopped"),
+    "stopped": (),
+}
+
+
+class IllegalChange(RuntimeError):
+    """A fault in draftgate itself."""
+
+
+def check_change(name: str, state: State, new: State) -> None:
+    if new not in NEXT[state]:
+        expected = " or ".join(map(repr, NEXT[state])) or "no change"
+        raise IllegalChange(f"{name} is '{state}': expected {expected}, but got '{new}'")
+
+
+@dataclass(frozen=True)
+class Status:
+    model: Model
+    selected: str
+    """The operator's drafter, which `choice` departs from after a fallback."""
+    state: State = "starting"
+    resolved: ResolvedModel | None = None
+    """None until the check has run."""
+    plans: Mapping[str, Plan] = field(default_factory=dict)
+    choice: Choice | None = None
+    engine: EngineProcess | None = None
+    start_warnings: tuple[str, ...] = ()
+    weights: Fingerprint = frozenset()
+    """Of the local checkpoints, as the engine loaded them."""
+    tasks: tuple[str, ...] = ()
+    restarts: Mapping[str, int] = field(default_factory=lambda: dict.fromkeys(_REASONS, 0))
+    last_incident: Incident | None = None
+    last_swap: Swap | None = None
+
+    @property
+    def is_up(self) -> bool:
+        return self.engine is not None and not self.engine.fault.done()
+
+    @property
+    def is_swapping(self) -> bool:
+        return self.last_swap is not None and self.last_swap.finished is None
+
+    @property
+    def stats(self) -> EngineStats | None:
+        """The last that the engine gave."""
+        return self.engine.client.stats.value if self.engine else None
+
+    @property
+    def length(self) -> LengthState:
+        return self.stats.length if self.stats else LengthState()
+
+    @property
+    def last_error(self) -> StartError | None:
+        return self.last_incident.error if self.last_incident else None
+
+    @property
+    def fallen_back(self) -> bool:
+        return self.choice is not None and self.choice.drafter != self.selected
+
+    @property
+    def warnings(self) -> list[str]:
+        """What is wrong with the engine that runs now."""
+        warnings = []
+        if stats := self.stats:
+            warnings = [*self.start_warnings, *stats.warnings, *stats.length.notes]
+            if stats.counters.drafts and not canary.is_poor(stats.counters):
+                warnings = canary.withdrawn(warnings)
+        if self.fallen_back:
+            warnings.append(
+                f"serving without a drafter: the engine kept failing with '{self.selected}'. "
+                "See last_error and the engine log, then select the drafter again"
+            )
+        return warnings

@@ -1,1 +1,0 @@
-from draftgate.workloads.client import *  # noqa: F403

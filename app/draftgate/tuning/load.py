@@ -1,1 +1,0 @@
-from draftgate.workloads.load import *  # noqa: F403

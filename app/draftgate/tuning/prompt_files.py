@@ -1,1 +1,0 @@
-from draftgate.workloads.prompt_files import *  # noqa: F403

@@ -1,1 +1,0 @@
-from draftgate.workloads.prompt_records import *  # noqa: F403

@@ -1,1 +1,0 @@
-from draftgate.workloads.prompts import *  # noqa: F403

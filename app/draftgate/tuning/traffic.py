@@ -1,1 +1,0 @@
-from draftgate.workloads.traffic import *  # noqa: F403

@@ -1,1 +1,0 @@
-"""Prompt files, the client and the load generator, for whatever measures a server."""

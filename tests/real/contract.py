@@ -1,0 +1,178 @@
+"""The parts of vLLM that are no public interface, and that `draftgate.engine` reads.
+
+Each row is a module or a class, its names, and the versions in which we need them.
+"""
+
+from draftgate.config.vllm.versions import NAMES, since
+
+ALL, V032, LATER = NAMES, ("0.32",), since("0.35")
+SCHED, CORE, V2 = "v1.core.sched", "v1.core", "v1.worker.gpu"
+EXAMPLE = "distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector"
+
+ROWS = [
+    # The scheduler
+    (
+        f"{SCHED}.scheduler:Scheduler",
+        """add_request schedule update_from_output dynamic_sd_lookup num_spec_tokens running
+        requests vllm_config kv_cache_manager spec_decode_metrics_level""",
+        ALL,
+    ),
+    (f"{SCHED}.scheduler", "Scheduler", ALL),
+    (
+        f"{SCHED}.output:SchedulerOutput",
+        """num_scheduled_tokens total_num_scheduled_tokens scheduled_spec_decode_tokens
+        scheduled_cached_reqs scheduled_new_reqs finished_req_ids num_spec_tokens_to_schedule""",
+        ALL,
+    ),
+    (f"{SCHED}.output:CachedRequestData", "req_ids num_output_tokens", ALL),
+    (f"{SCHED}.output:CachedRequestData", "resumed_req_ids", V032),
+    (
+        "v1.request:Request",
+        """request_id num_computed_tokens num_prompt_tokens sampling_params spec_token_ids
+        spec_decode_metrics""",
+        ALL,
+    ),
+    ("sampling_params:SamplingParams", "extra_args stop", ALL),
+    ("v1.outputs:ModelRunnerOutput", "req_ids sampled_token_ids", ALL),
+    ("v1.engine:EngineCoreOutputs", "outputs", ALL),
+    ("v1.engine:EngineCoreOutput", "request_id spec_decode_metrics", ALL),
+    ("v1.engine.core:EngineCore", "scheduler", ALL),
+    ("v1.engine.core_client:AsyncMPClient", "call_utility_all_async", ALL),
+    ("v1.engine.async_llm:AsyncLLM", "engine_core vllm_config output_processor errored", ALL),
+    ("v1.engine.output_processor:OutputProcessor", "get_num_unfinished_requests", ALL),
+    # The KV cache
+    (
+        f"{CORE}.kv_cache_manager:KVCacheManager",
+        "block_pool coordinator evict_blocks get_computed_blocks",
+        ALL,
+    ),
+    (f"{CORE}.kv_cache_manager:KVCacheBlocks", "blocks", ALL),
+    (f"{CORE}.kv_cache_coordinator:KVCacheCoordinator", "single_type_managers", ALL),
+    (
+        f"{CORE}.single_type_kv_cache_manager:SingleTypeKVCacheManager",
+        "req_to_blocks block_size",
+        ALL,
+    ),
+    (f"{CORE}.block_pool:BlockPool", "get_new_blocks get_num_free_blocks", ALL),
+    (f"{CORE}.kv_cache_utils:KVCacheBlock", "block_id is_null ref_cnt", ALL),
+    # Statistics
+    (
+        "v1.metrics.stats:IterationStats",
+        """num_generation_tokens inter_token_latencies_iter time_to_first_tokens_iter
+        finished_requests""",
+        ALL,
+    ),
+    ("v1.metrics.stats:SchedulerStats", "kv_cache_usage spec_decoding_stats", ALL),
+    (
+        "v1.spec_decode.metrics:SpecDecodingStats",
+        """num_drafts num_draft_tokens num_draft_tokens_per_pos num_accepted_tokens
+        num_accepted_tokens_per_pos""",
+        ALL,
+    ),
+    (
+        "v1.spec_decode.metrics:SpecDecodingStats",
+        "num_verified_tokens num_verified_tokens_per_pos",
+        LATER,
+    ),
+    # The config
+    (
+        "config:VllmConfig",
+        """speculative_config parallel_config scheduler_config compilation_config model_config
+        kv_transfer_config num_speculative_tokens performance_mode try_verify_and_update_config""",
+        ALL,
+    ),
+    ("config:VllmConfig", "use_v2_model_runner _get_v1_model_runner_unsupported_features", V032),
+    ("config:VllmConfig", "_set_cudagraph_sizes get_decode_cudagraph_query_lens", LATER),
+    ("config.vllm", "VllmConfig", ALL),
+    (
+        "config:SpeculativeConfig",
+        """method num_speculative_tokens num_speculative_tokens_per_batch_size parallel_drafting
+        uses_dynamic_speculative_decoding""",
+        ALL,
+    ),
+    ("config:SpeculativeConfig", "use_eagle uses_draft_model", V032),
+    ("config:SpeculativeConfig", "speculator_config suffix_decoding_corpus_tokens", LATER),
+    (f"{V2}.spec_decode.dflash.config:DFlashSpeculatorConfig", "num_query_tokens", LATER),
+    ("config:ParallelConfig", "pipeline_parallel_size distributed_executor_backend", ALL),
+    ("config:SchedulerConfig", "async_scheduling", ALL),
+    ("config:ModelConfig", "hf_config hf_text_config is_moe config_updated", ALL),
+    ("config:KVTransferConfig", "kv_connector_extra_config", ALL),
+    (
+        "config:CompilationConfig",
+        """cudagraph_capture_sizes max_cudagraph_capture_size decode_cudagraph_capture_request_sizes
+        prefill_cudagraph_capture_token_sizes max_decode_cudagraph_capture_tokens""",
+        LATER,
+    ),
+    (
+        "config.compilation",
+        "decode_cudagraph_capture_max_tokens decode_cudagraph_capture_shapes",
+        LATER,
+    ),
+    ("platforms:Platform", "is_cpu support_static_graph_mode", ALL),
+    ("platforms:Platform", "get_decode_cudagraph_capture_grid", LATER),
+    (
+        "engine.arg_utils:AsyncEngineArgs",
+        """from_cli_args create_model_config enforce_eager scheduler_cls max_num_seqs nnodes
+        data_parallel_size data_parallel_size_local data_parallel_backend""",
+        ALL,
+    ),
+    ("engine.arg_utils:AsyncEngineArgs", "monokernel", LATER),
+    ("model_executor.models.registry", "_run_in_subprocess", ALL),
+    # Model Runner V2
+    (f"{V2}.model_runner", "GPUModelRunner", ALL),
+    (
+        f"{V2}.model_runner:GPUModelRunner",
+        "execute_model sample_tokens speculator speculative_config req_states device",
+        ALL,
+    ),
+    (f"{V2}.states:RequestState", "draft_tokens", ALL),
+    (f"{V2}.input_batch:InputBatch", "num_reqs", ALL),
+    (f"{V2}.spec_decode.speculator:DraftModelSpeculator", "propose model", ALL),
+    (f"{V2}.async_utils:AsyncOutput", "model_runner_output", ALL),
+    (f"{V2}.async_utils:AsyncKVChecksumOutput", "output", since("0.36")),
+    (f"{V2}.spec_decode.suffix.speculator", "SuffixSpeculator", LATER),
+    (f"{V2}.spec_decode.suffix.speculator:SuffixSpeculator", "on_requests_finished", LATER),
+    ("model_executor.layers.attention:Attention", "kv_sharing_target_layer_name", ALL),
+    (f"{V2}.input_batch:InputBatch", "idx_mapping_np expanded_idx_mapping", V032),
+    (f"{V2}.spec_decode.rejection_sampler", "RejectionSampler compute_topk_scores", V032),
+    (f"{V2}.spec_decode.rejection_sampler:RejectionSampler", "_verify_in_chunks sampler", V032),
+    (f"{V2}.sample.sampler:Sampler", "get_logprobs_dims logprob_token_ids_state", V032),
+    # Model Runner V1
+    (
+        "v1.worker.gpu_model_runner:GPUModelRunner",
+        """execute_model sample_tokens drafter propose_draft_token_ids use_async_scheduling requests
+        input_batch sampler query_start_loc discard_request_mask _calc_spec_decode_metadata _sample
+        _copy_valid_sampled_token_count""",
+        V032,
+    ),
+    ("v1.worker.gpu_model_runner:AsyncGPUModelRunnerOutput", "_model_runner_output", V032),
+    (
+        "v1.worker.gpu_input_batch:InputBatch",
+        "sampling_metadata update_async_output_token_ids",
+        V032,
+    ),
+    ("v1.spec_decode.eagle:EagleProposer", "prepare_next_token_ids_padded model", V032),
+    ("v1.spec_decode.metadata:SpecDecodeMetadata", "logits_indices num_draft_tokens", V032),
+    ("v1.utils:CpuGpuBuffer", "gpu", V032),
+    ("v1.outputs:LogprobsTensors", "logprobs logprob_token_ids", V032),
+    ("v1.sample.metadata:SamplingMetadata", "logprob_token_ids max_num_logprobs", V032),
+    ("v1.sample.sampler", "Sampler", V032),
+    ("v1.sample.sampler:Sampler", "forward gather_logprobs gather_specific_token_logprobs", V032),
+    ("v1.sample.rejection_sampler", "expand_batch_to_tokens apply_sampling_constraints", V032),
+    ("v1.sample.ops.logprobs", "batched_count_greater_than", V032),
+    # Hidden states
+    (EXAMPLE, "ExampleHiddenStatesConnector extract_from_kv_cache", ALL),
+    (
+        f"{EXAMPLE}:ExampleHiddenStatesConnector",
+        """request_finished use_lock _submit_async_write _kv_transfer_config _pending_saves
+        _kv_cache _req_copy_events _is_tp_rank_zero _block_size""",
+        ALL,
+    ),
+    (f"{EXAMPLE}:PendingSave", "req_id filename token_ids block_ids", ALL),
+]
+
+NOT_VLLMS = """all any arguments args bind contiguous diff exception exc_info functional isfinite
+    kwargs levelno long masked_fill model_dump_json model_type modules new_empty new_full new_zeros
+    pad parameters repeat_interleave search shape to type _replace draftgate_switch AsyncEngineArgs
+    SuffixDecodingCache cached_requests evict_cached_response start_request"""
+"""Of torch, pydantic, transformers, arctic-inference, the standard library, or our own."""

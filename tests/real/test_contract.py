@@ -1,0 +1,53 @@
+"""Each supported vLLM has what draftgate patches and reads. No engine starts."""
+
+import pytest
+
+from draftgate.config.vllm.versions import SUPPORTED
+from draftgate.engine.patches.table import PATCHES
+from tests.harness import COLD, probe
+from tests.harness.queue import on
+
+pytestmark = [
+    pytest.mark.vllm,
+    pytest.mark.slow,
+    pytest.mark.every_vllm,
+    pytest.mark.parametrize("vllm", [on(v, v) for v in SUPPORTED], indirect=True),
+]
+
+
+@pytest.fixture(scope="module")
+def found(vllm):
+    wanted = {"DRAFTGATE_SUFFIX_SELECTIVE": "1", "TORCHDYNAMO_DISABLE": "1"}
+    found = probe("contract_probe", vllm, **wanted, **COLD)
+    assert found["version"].startswith(vllm.release)
+    return found
+
+
+def test_each_patch_applies_where_it_is_expected_and_nowhere_else(found, vllm):
+    hooked = [p for p in PATCHES if p.on_import and p.module.startswith("vllm.")]
+    wanted = {p.name: "applied" if vllm.name in p.versions else "not needed" for p in hooked}
+    assert {name: found["states"][name] for name in wanted} == wanted
+    assert found["warnings"] == []
+
+
+def test_each_patch_names_a_module_that_is_there(found, vllm):
+    expected = {p.name for p in PATCHES if p.module.startswith("vllm.") and vllm.name in p.versions}
+    assert expected - set(found["present"]) == set()
+
+
+def test_every_private_name_that_we_read_is_there(found):
+    assert found["missing"] == []
+    assert found["made up"] == ["v1.request:Request.no_such_name", "moved"]
+
+
+def test_a_captured_response_request_becomes_a_chat_request_with_its_effort(found):
+    chat, refused = found["responses"]
+    assert (chat["messages"], chat["reasoning_effort"]) == (
+        [{"role": "user", "content": "Hi"}],
+        "low",
+    )
+    assert refused is None
+
+
+def test_a_workers_report_is_attached_to_a_wrapped_output_too(found):
+    assert found["wrapped"]
