@@ -8,7 +8,7 @@ tools=$PWD/.cache/tools
 PATH=$tools/bin:$PATH:/usr/sbin
 
 # Each entry is program:package.
-debian=(buildah:buildah debootstrap:debootstrap promtool:prometheus prometheus:prometheus
+debian=(buildah:buildah mmdebstrap:mmdebstrap promtool:prometheus prometheus:prometheus
     chromium:chromium)
 conda=(helm:kubernetes-helm=4 kube-apiserver:kubernetes-server=1.34 etcd:etcd=3
     docker-compose:docker-compose=5)

@@ -10,7 +10,7 @@ imagePullSecrets: []
 # drafters must say which one serves.
 models: {}
 server: {}
-# Options under `engine` must be known to a supported vLLM. Name the image's, such as "0.35", to
+# Options under `engine` must be known to a supported vLLM. Name the image's, such as "0.36", to
 # judge by that one. With any other version, they go to the pod unchecked.
 vllmVersion: ""
 

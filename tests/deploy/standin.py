@@ -1,6 +1,7 @@
 """Builds docker/Dockerfile with buildah, on a stand-in for vLLM's image.
 
 The stand-in is Debian's minimal system with this environment's packages, CPU vLLM among them.
+Those are links into a read-only mount, since each layer with their gigabytes would take minutes.
 """
 
 import json
@@ -20,10 +21,20 @@ PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"
 SUITES = {"python3.11": "bookworm", "python3.13": "trixie"}
 SITE = f"/usr/local/lib/{PYTHON}/dist-packages"
 BASE, IMAGE = "localhost/vllm-stand-in", "localhost/draftgate"
+MOUNTED = Path("/opt/base-packages")
+MOUNT = f"--volume={sysconfig.get_path('purelib')}:{MOUNTED}:ro"
 # Ours, what Debian supplies, and two large packages that vLLM runs without.
 LEFT_OUT = ["*draftgate*", "playwright*", "triton*", "pip", "pip-*"]
 # The image has to add these itself.
-LEFT_OUT += ["speculators*", "hs_connectors*", "datasets*", "pytest*", "_pytest"]
+LEFT_OUT += [
+    "speculators*",
+    "hs_connectors*",
+    "datasets*",
+    "pytest*",
+    "_pytest",
+    "py.py",
+    "__pycache__",
+]
 
 
 @dataclass
@@ -67,7 +78,7 @@ def build_base(buildah):
     root = Path(buildah("mount", container))
     system = buildah.folder / "system"
     packages = "--include=python3,python3-pip,libnuma1,libgomp1"
-    run("debootstrap", "--variant=minbase", packages, SUITES[PYTHON], system, timeout=900)
+    run("mmdebstrap", "--variant=apt", packages, SUITES[PYTHON], system, timeout=900)
     run("cp", "--archive", f"{system}/.", root)
     shutil.rmtree(system)
     # vLLM's images let pip install into the system, and so must this.
@@ -81,8 +92,9 @@ def build_base(buildah):
 
     site, ours = root / SITE[1:], Path(sysconfig.get_path("purelib"))
     site.mkdir(parents=True, exist_ok=True)
-    kept = [entry for entry in ours.iterdir() if not any(map(entry.match, LEFT_OUT))]
-    run("cp", "--archive", *kept, site, timeout=900)
+    for entry in ours.iterdir():
+        if not any(map(entry.match, LEFT_OUT)):
+            (site / entry.name).symlink_to(MOUNTED / entry.name)
 
     # As in vLLM's CPU image, PATH has a folder that only root may enter.
     path = "PATH=/root/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -91,5 +103,5 @@ def build_base(buildah):
 
 
 def build_image(buildah):
-    arguments = ["--format=docker", "--pull-never", f"--build-arg=BASE_IMAGE={BASE}"]
+    arguments = ["--format=docker", "--pull-never", MOUNT, f"--build-arg=BASE_IMAGE={BASE}"]
     buildah("build", *arguments, "--file", ROOT / "docker/Dockerfile", "--tag", IMAGE, ROOT)

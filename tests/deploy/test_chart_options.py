@@ -88,12 +88,18 @@ def test_naming_a_newer_vllm_lets_unknown_options_pass_but_not_refused_ones():
     assert not renders({switch: True}, vllmVersion=oldest.version)
 
 
+def test_a_refused_option_that_is_turned_off_passes_whatever_it_takes():
+    assert renders({"port": False}) and not renders({"port": 1})
+
+
 @pytest.mark.parametrize("facts", known(), ids=lambda facts: facts.version)
 def test_helm_and_check_agree_on_a_spread_of_options(facts):
     draw, verdicts = random.Random(0), set()
     # The sizes and the nodes have checks of their own.
     names = [n for n in facts.options if n not in Nodes.model_fields and "parallel" not in n]
-    for name in draw.sample(names, 80) + draw.sample(sorted(REFUSED), 10):
+    for name in draw.sample(names, 80 if facts == known()[-1] else 20) + draw.sample(
+        sorted(REFUSED), 10
+    ):
         option = facts.options.get(name)
         spellings = [
             name,

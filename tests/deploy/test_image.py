@@ -69,7 +69,7 @@ class Container:
 def buildah(tmp_path_factory):
     # No skip, which would leave CI green with the image untested.
     assert os.geteuid() == 0, (
-        "debootstrap needs root. To go without, add ARGS=\"-k 'not test_image'\""
+        "mmdebstrap needs root. To go without, add ARGS=\"-k 'not test_image'\""
     )
     folder = tmp_path_factory.mktemp("images")
     buildah = standin.open_store(folder)
@@ -84,7 +84,7 @@ def buildah(tmp_path_factory):
 
 @contextmanager
 def made_from(buildah, image):
-    name = buildah("from", "--pull-never", image)
+    name = buildah("from", "--pull-never", standin.MOUNT, image)
     try:
         yield Container(buildah, name)
     finally:
@@ -99,7 +99,7 @@ def shared_container(buildah):
 
 @pytest.fixture
 def container(shared_container):
-    """One container, cleaned after each test: under vfs, a new one is a copy of gigabytes."""
+    """One container, cleaned after each test: under vfs, a new one is a whole copy."""
     with shared_container.undo:
         yield shared_container
     written = ["/cache", "/home/draftgate", "/tmp"]

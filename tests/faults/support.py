@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +36,8 @@ def model(**settings):
 def serve(*args, models=None, server=None, env=None, wait="ready", verify=True, **settings):
     """A gateway before stand-in engines. `settings` are those of its one model, `m`."""
     config = {"server": server or {}, "models": models or {"m": model(**settings)}}
+    # aiohttp reads the system's certificates on import: a third of what a stand-in's start costs.
+    env = {"SSL_CERT_FILE": os.devnull, **(env or {})}
     return harness.serve(config, *args, env=env, wait=wait, command=COMMAND, verify=verify)
 
 

@@ -1,5 +1,6 @@
 """The package, installed with pip outside the checkout."""
 
+import json
 import subprocess
 import sys
 
@@ -23,25 +24,35 @@ def test_the_wheel_and_the_git_url_install_and_serve(tmp_path):
     pip, command = (tmp_path / "venv/bin" / name for name in ("pip", "draftgate"))
     target = str(checkpoint("target"))
 
-    # Compiling all of torch and vLLM takes minutes, so a start compiles the part that it needs.
-    install, bytecode = (
-        (pip, "install", "--quiet", "--no-compile"),
-        {"PYTHONDONTWRITEBYTECODE": "", **COLD},
-    )
-
-    def serves():
-        config = {"models": {"m": {"model": target, "drafter": "ngram", "engine": ENGINE}}}
-        with serve(config, command=(command, "serve"), env=bytecode) as gateway:
-            assert gateway.http.get("/").is_success
-            return gateway.text("a", 60) == greedy_text("a", 60)
+    install = (pip, "install", "--quiet", "--no-compile")
 
     run(*install, wheel)
     assert "Qwen/Qwen3-8B" in run(command, "recipes")
     refused = subprocess.run([command, "serve", target], capture_output=True, text=True)
     assert (refused.returncode, "`cpu` extra" in refused.stderr) == (1, True)
 
-    run(*install, f"{wheel}[cpu]")
-    assert serves()
+    # pip chooses the packages, and uv puts them in place, which takes pip minutes.
+    report = json.loads(run(*install, "--dry-run", "--report", "-", f"{wheel}[cpu]"))
+    chosen = {item["metadata"]["name"].lower(): item["metadata"] for item in report["install"]}
+    pins = [f"{name}=={package['version']}" for name, package in chosen.items() if name != "torch"]
+    run(*install, "--no-deps", f"torch=={chosen['torch']['version']}")
+    run(
+        sys.executable,
+        "-m",
+        "uv",
+        "pip",
+        "install",
+        "--no-deps",
+        "--prefix",
+        tmp_path / "venv",
+        *pins,
+    )
+    config = {"models": {"m": {"model": target, "drafter": "ngram", "engine": ENGINE}}}
+    # Compiling all of torch and vLLM takes minutes, so the start compiles the part that it needs.
+    env = {"PYTHONDONTWRITEBYTECODE": "", **COLD}
+    with serve(config, command=(command, "serve"), env=env) as gateway:
+        assert gateway.http.get("/").is_success
+        assert gateway.text("a", 60) == greedy_text("a", 60)
 
     run(pip, "uninstall", "--quiet", "--yes", "draftgate")
     users_own = run(pip, "freeze")

@@ -25,7 +25,7 @@
 {{- $faults = append $faults (printf "it could be %s. Write it out" (join ", " $names)) }}
 {{- else if not $names }}
 {{- $faults = append $faults (printf "vLLM %s has no such option%s" (join " or " $versions) (include "draftgate.nearest" (list $options $written))) }}
-{{- else if eq $key $written }}
+{{- else if and (eq $key $written) (not (hasKey $.facts.refused $name)) }}
 {{- $faults = append $faults (include "draftgate.valueFault" (list (get $options $name) $value)) | compact }}
 {{- end }}
 {{- end }}

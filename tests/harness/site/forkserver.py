@@ -32,6 +32,8 @@ VLLM_MODULES = (
     "vllm.v1.attention.backends.cpu_attn",
     "vllm.model_executor.models.qwen3",
     "vllm.model_executor.models.llama_eagle3",
+    "vllm.model_executor.layers.quantization.online.base",
+    "vllm.compilation.backends",
     "xgrammar",
 )
 # Read only after the imports, so they need no server of their own.
