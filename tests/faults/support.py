@@ -9,7 +9,7 @@ from pathlib import Path
 from draftgate.config.flags.names import all_options
 from tests import harness
 
-COMMAND = (sys.executable, str(Path(__file__).with_name("gateway_main.py")))
+COMMAND = (sys.executable, "-m", "tests.faults.gateway_main")
 # A folder with no checkpoint in it: the check has nothing to read, and asks no hub.
 TARGET = str(Path(__file__).parent)
 DRAFTERS = {

@@ -24,7 +24,7 @@ def bearer(key):
 @pytest.fixture(scope="module")
 def gateway():
     server = {"allowed_origins": ["https://app.example"], "access_log": "json"}
-    env = {"VLLM_API_KEY": "unused-secret"}
+    env = {"VLLM_API_KEY": "unused-secret", **harness.COLD}  # A fork would not have its arguments.
     with serve("--api-key", KEY, SECOND_KEY, server=server, drafters=DRAFTERS, env=env) as gateway:
         yield gateway
 

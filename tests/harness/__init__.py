@@ -21,13 +21,14 @@ import draftgate
 from draftgate.config.vllm.versions import OLDEST
 from scripts import rigs
 from tests.harness.mode import ON_A_GPU
+from tests.harness.site.forkserver import fork_gateway
 
 ROOT = Path(__file__).parents[2]
 ADMIN_KEY = "test-admin-key"
 COMMAND = (sys.executable, "-m", "draftgate", "serve")
 OWN_SETTINGS = {"DRAFTGATE_ADMIN_KEY": ADMIN_KEY, "DRAFTGATE_SERVER_ENGINE_LOG": "file"}
 COLD = {"TEST_COLD_START": "1"}
-"""For `env`: the engine is the gateway's own child, and no fork of `site/forkserver.py`."""
+"""For `env`: each process is started as a user's is, and is no fork of `site/forkserver.py`."""
 
 
 def environment(vllm=OLDEST, **extra):
@@ -39,7 +40,8 @@ def environment(vllm=OLDEST, **extra):
     paths = [each.get("PYTHONPATH") for each in (extra, own, env)]
     if "TEST_RUN_FOLDER" in env:  # Under pytest. A benchmark's processes are as a user's.
         paths.append(str(ROOT / "tests/harness/site"))
-        env["OMP_NUM_THREADS"] = "1"  # More would only wait for each other, and for other tests.
+        # More threads would only wait for each other, and for other tests.
+        env |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
     return env | own | extra | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, paths)))}
 
 
@@ -52,8 +54,6 @@ def site(folder, code):
 def probe(name, vllm, given=None, cwd=ROOT, **env):
     """What a module of `tests.real` prints last, in a process like an engine's. JSON both ways."""
     env = environment(vllm, PYTHONPATH=str(Path(draftgate.__file__).parent / "engine/site"), **env)
-    if cwd != ROOT:
-        env["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
     command = [sys.executable, "-m", f"tests.real.{name}"]
     options = {"input": json.dumps(given), "capture_output": True, "text": True}
     done = subprocess.run(command, env=env, cwd=cwd, **options)
@@ -206,6 +206,19 @@ class Gateway:
         return next(p for p in self.descendants() if is_alive(p) and "EngineCor" in p.name())
 
 
+class _Adopted(subprocess.Popen):
+    """A child that another process has forked."""
+
+    def _execute_child(self, pid, *_):
+        self.pid, self._child_created = pid, True
+
+
+def _start(words, env, log):
+    if words[1] == "-m" and "TEST_RUN_FOLDER" in env and not COLD.keys() & env.keys():
+        return _Adopted(fork_gateway(words[2:], env, ROOT, log))
+    return subprocess.Popen(words, env=env, stdout=log, stderr=log, cwd=ROOT)
+
+
 @contextlib.contextmanager
 def serve(config=None, *args, env=None, wait="ready", command=COMMAND, verify=True, vllm=OLDEST):
     """Serve a config (a dict) and/or flags. `wait` is "ready", "listening" or None."""
@@ -218,7 +231,7 @@ def serve(config=None, *args, env=None, wait="ready", command=COMMAND, verify=Tr
             words += ["--config", str(folder / "config.yaml")]
         with (folder / "gateway.log").open("wb") as log:
             full_env = environment(vllm, **{**OWN_SETTINGS, **(env or {})})
-            process = subprocess.Popen(words, env=full_env, stdout=log, stderr=log, cwd=ROOT)
+            process = _start(words, full_env, log)
         gateway = Gateway(process, folder / "gateway.log")
         try:
             if wait:

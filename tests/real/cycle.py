@@ -31,6 +31,21 @@ if "vllm.platforms.cpu" in sys.modules:
 else:
     sys.meta_path.insert(0, AfterImport("vllm.platforms.cpu", keep_async))
 """
+# vLLM's workers spin for a second after each message, on cores that the tests need.
+NO_SPINNING = """
+import sys
+from draftgate.engine.patches.hooks import AfterImport
+
+def never_spin(module):
+    module.SpinCondition.__init__.__defaults__ = (0,)
+
+NAME = "vllm.distributed.device_communicators.shm_broadcast"
+if NAME in sys.modules:
+    never_spin(sys.modules[NAME])
+else:
+    sys.meta_path.insert(0, AfterImport(NAME, never_spin))
+"""
+FORKED_WORKERS = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
 
 class Cycle:

@@ -3,6 +3,7 @@
 import json
 import sys
 
+from huggingface_hub import constants
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -21,6 +22,7 @@ def refusal(parser, words):
 
 
 if __name__ == "__main__":
+    constants.HF_HUB_OFFLINE = True
     cpu.inspect_models_in_place()
     parser = cli_args.make_arg_parser(FlexibleArgumentParser())
     print(

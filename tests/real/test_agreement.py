@@ -1,31 +1,16 @@
-"""`check` beside vLLM's own parser and config, and the facts beside the vLLM that they describe."""
+"""`check` beside vLLM's own parser and config."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
 from draftgate.cli.main import main
-from draftgate.config.vllm.facts import FOLDER
-from draftgate.config.vllm.versions import SUPPORTED
 from scripts import rigs
-from tests.harness import COLD, ROOT, environment, probe
-from tests.harness.queue import on
+from tests.harness import probe
 from tests.real.pair_cases import CASES, FAIL_LATER, SOUND, write_checkpoints
 from tests.tiny import INTERPRETER
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest]
-
-
-@pytest.mark.every_vllm
-@pytest.mark.parametrize("vllm", [on(version, version) for version in SUPPORTED], indirect=True)
-def test_the_facts_are_those_of_this_vllm(tmp_path, vllm):
-    command = [sys.executable, "-m", "scripts.vllm_facts", "--folder", tmp_path]
-    subprocess.run(command, env=environment(vllm, **INTERPRETER), cwd=ROOT, check=True)
-    [fresh] = tmp_path.iterdir()
-    assert fresh.name == f"{vllm.name}.json"
-    assert fresh.read_text() == (FOLDER / fresh.name).read_text(), "run `make facts`"
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +21,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def refusals(folder, vllm):
-    return probe("pair_probe", vllm, CASES, folder, HF_HUB_OFFLINE="1", **INTERPRETER, **COLD)
+    return probe("pair_probe", vllm, CASES, folder, **INTERPRETER)
 
 
 def test_the_spread_has_both_outcomes(refusals):

@@ -187,9 +187,10 @@ def test_a_client_that_leaves_frees_its_engine_slot(gateway, client):
 
 
 @pytest.mark.parametrize("model", SOFT)
-def test_sampled_tokens_follow_the_no_drafter_distribution(gateway, model):
+def test_sampled_tokens_follow_the_no_drafter_distribution(gateway, vllm, model):
+    n = 64 if vllm == OLDEST else 32  # The interpreter takes the sequences one by one.
     temperature, prompt = 0.8, "abcabbcacabccaab"
-    answer = gateway.complete(prompt, 24, model=model, temperature=temperature, n=64, seed=1)
+    answer = gateway.complete(prompt, 24, model=model, temperature=temperature, n=n, seed=1)
     seen = Counter(pair for c in answer["choices"] for pair in pairwise(prompt[-1] + c["text"]))
     assert {after for _, after in seen} == set("abc")
     chi_square = 0

@@ -1,11 +1,16 @@
-"""Each supported vLLM has what draftgate patches and reads. No engine starts."""
+"""Each supported vLLM has what draftgate patches, reads and knows of it. No engine starts."""
+
+import subprocess
+import sys
 
 import pytest
 
+from draftgate.config.vllm.facts import FOLDER
 from draftgate.config.vllm.versions import SUPPORTED
 from draftgate.engine.patches.table import PATCHES
-from tests.harness import COLD, probe
+from tests.harness import ROOT, environment, probe
 from tests.harness.queue import on
+from tests.tiny import INTERPRETER
 
 pytestmark = [
     pytest.mark.vllm,
@@ -18,7 +23,7 @@ pytestmark = [
 @pytest.fixture(scope="module")
 def found(vllm):
     wanted = {"DRAFTGATE_SUFFIX_SELECTIVE": "1", "TORCHDYNAMO_DISABLE": "1"}
-    found = probe("contract_probe", vllm, **wanted, **COLD)
+    found = probe("contract_probe", vllm, **wanted)
     assert found["version"].startswith(vllm.release)
     return found
 
@@ -51,3 +56,11 @@ def test_a_captured_response_request_becomes_a_chat_request_with_its_effort(foun
 
 def test_a_workers_report_is_attached_to_a_wrapped_output_too(found):
     assert found["wrapped"]
+
+
+def test_the_facts_are_those_of_this_vllm(tmp_path, vllm):
+    command = [sys.executable, "-m", "scripts.vllm_facts", "--folder", tmp_path]
+    subprocess.run(command, env=environment(vllm, **INTERPRETER), cwd=ROOT, check=True)
+    [fresh] = tmp_path.iterdir()
+    assert fresh.name == f"{vllm.name}.json"
+    assert fresh.read_text() == (FOLDER / fresh.name).read_text(), "run `make facts`"

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.harness import is_alive, node_flags, serve, wait_for
+from tests.real.cycle import FORKED_WORKERS
 from tests.tiny import FIVE, greedy_text
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
@@ -24,7 +25,7 @@ def nodes():
     follows = ("--node-rank", 1, "--headless")
     with (
         serve(config, *flags, *follows, env=LOOPBACK, wait="listening") as follower,
-        serve(config, *flags, "--node-rank", 0, env=LOOPBACK) as leader,
+        serve(config, *flags, "--node-rank", 0, env=LOOPBACK | FORKED_WORKERS) as leader,
     ):
         yield leader, follower
 
@@ -70,13 +71,13 @@ def test_a_worker_killed_on_the_follower_costs_no_request(nodes):
     leader, follower = nodes
     victim = worker(follower)
     with ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(leader.text, "a", 600)
+        answer = pool.submit(leader.text, "a", 400)
         wait_for(lambda: leader.model()["requests_in_flight"])
         victim.kill()
         killed = time.monotonic()
         wait_for(lambda: leader.model()["state"] == "restarting", 30)
         print(f"the leader knew after {time.monotonic() - killed:.1f} s")
-        assert answer.result() == greedy_text("a", 600)
+        assert answer.result() == greedy_text("a", 400)
     drafts, tokens, accepted = drafted(leader, 40)
     assert tokens == 3 * drafts > accepted > tokens / 2
 

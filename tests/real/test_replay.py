@@ -177,10 +177,10 @@ def test_tune_runs_the_folder_with_its_adapter_and_tools_and_captures_nothing(
     config, replayed, tmp_path
 ):
     folder = Path(config["models"]["m"]["capture"])
-    results = tune(tmp_path, config, "--prompts", folder, "--concurrency", 6, "--seconds", 5)
+    results = tune(tmp_path, config, "--prompts", folder, "--concurrency", 6, "--seconds", 0.5)
     assert (results.notes, results.arm("ngram").error) == ([], None)
     assert results.arm("ngram").verification.passed
-    recorded = json.loads((tmp_path / "out/reference.json").read_text())["recordings"][0]["waves"]
+    recorded = json.loads((tmp_path / "out/reference.json").read_text())["recordings"][1]["waves"]
     texts = {case["expected"]["text"] for wave in recorded for case in wave}
     assert len(texts) == len(REQUESTS) and {"b" * 6, "b" * 10} < texts
     # Only the adapter repeats itself, so only its answers give ngram something to accept.

@@ -10,7 +10,7 @@ import pytest
 
 from draftgate.config.vllm.versions import NEWEST, OLDEST
 from tests.harness import serve, wait_for
-from tests.real.cycle import KEEP_ASYNC, TOKENS, Cycle, off
+from tests.real.cycle import FORKED_WORKERS, KEEP_ASYNC, NO_SPINNING, TOKENS, Cycle, off
 from tests.tiny import ALPHABET, Pair, expected_counts, greedy_text
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest]
@@ -24,11 +24,11 @@ STARTS = itertools.cycle(ALPHABET)
 
 @pytest.fixture(scope="module")
 def cycle(tmp_path_factory, vllm):
-    cycle = Cycle(tmp_path_factory.mktemp("cycle"), KEEP_ASYNC)
+    cycle = Cycle(tmp_path_factory.mktemp("cycle"), KEEP_ASYNC + NO_SPINNING)
     model = Pair("eagle3", "target", "far_eagle3").model(candidate_lengths=[0, 1, LENGTH])
     model["engine"] |= {"tensor_parallel_size": RANKS[vllm], "distributed_executor_backend": "mp"}
     loopback = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    model["env"] |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", **loopback}
+    model["env"] |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", **loopback, **FORKED_WORKERS}
     with (
         cycle.switch("settles"),
         serve({"models": {"m": model}}, env=cycle.env, vllm=vllm) as cycle.gateway,

@@ -13,12 +13,13 @@ import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from draftgate.config.vllm.versions import OLDEST
+from draftgate.config.vllm.versions import NEWEST, OLDEST
 from draftgate.messages.training import Job, Learning
 from draftgate.processes.job import run_module
 from draftgate.training.workspace import Record
 from draftgate.tuning.results import read_results
 from tests.harness import environment, serve, wait_for
+from tests.harness.mode import GPU_VLLM
 from tests.tiny import ALPHABET, FIVE, checkpoint, greedy_text
 from tests.tiny.weights import embedding
 
@@ -83,10 +84,14 @@ def eagle(tmp_path_factory, vllm):
 
 @pytest.mark.gpu
 def test_each_stored_state_is_that_of_its_token_and_the_mask_covers_the_answer(eagle):
+    assert_states_are_their_tokens(eagle.samples, 55)
+
+
+def assert_states_are_their_tokens(samples, more_than):
     # The target's layers change nothing, so every one gives the token's embedding.
     table = torch.tensor(embedding()).bfloat16()
-    assert len(eagle.samples) > 55
-    for sample in eagle.samples:
+    assert len(samples) > more_than
+    for sample in samples:
         tokens, mask = sample["token_ids"], sample["loss_mask"]
         assert torch.equal(sample["hidden_states"], table[tokens][:, None].expand(-1, 4, -1))
         prompt, answer = (bytes(tokens[part].tolist()).decode() for part in (~mask, mask))
@@ -165,10 +170,22 @@ def test_a_head_of_another_format_keeps_what_it_knows_and_the_clock_ends_its_tra
 
 
 @pytest.mark.gpu
-@pytest.mark.latest_only
-def test_dflash_learns(tmp_path, vllm):
+@pytest.mark.rig
+def test_dflash_learns_and_the_newest_vllm_serves_it(tmp_path, vllm):
     run = Training(tmp_path, MODEL, "--method", "dflash", "--passes", 35, vllm=vllm).finish()
     assert run.curve[0].accepted_length < 1.5 and run.served.mean_accepted_length > 3
+    drafter = {"model": str(run.out / "drafter"), "num_speculative_tokens": 3}
+    with serve({"models": {"m": MODEL | {"drafter": drafter}}}, vllm=GPU_VLLM or NEWEST) as gateway:
+        assert gateway.text("private 3 a", TOKENS) == greedy_text("private 3 a", TOKENS)
+        assert gateway.metrics().get("draftgate_mean_accepted_length") > 3
+
+
+@pytest.mark.latest_only
+def test_the_newest_vllm_gives_the_same_states(tmp_path, vllm):
+    training = Training(tmp_path, MODEL, "--max-tokens", 3, vllm=vllm)
+    stored = training.out / "work/samples"
+    training.interrupt(lambda: len(list(stored.glob("*.safetensors"))) > 20)
+    assert_states_are_their_tokens([load_file(file) for file in stored.glob("*.safetensors")], 20)
 
 
 def test_a_fine_tune_continues_its_base_models_head_within_the_cap_on_disk(eagle, tmp_path):

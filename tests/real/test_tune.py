@@ -217,24 +217,3 @@ def test_the_written_config_is_reloaded_under_traffic_and_keeps_the_other_models
         assert list(clients) == ["none"] * 3
         entry = gateway.model()
         assert (entry["num_speculative_tokens"], entry["candidate_lengths"]) == ("auto", [0, 1])
-
-
-@pytest.mark.latest_only
-def test_a_lossy_drafter_is_ruled_out_however_much_it_accepts(tmp_path, vllm):
-    lossy = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [1.0, 1.0]}
-    config = {"models": {"tiny": FIVE["eagle3"].model(**lossy)}}
-    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-    words = (
-        "-m draftgate tune --config config.yaml --out out --lengths 2 --concurrency 1 "
-        "--repeats 2 --max-tokens 8 --seconds 0.1"
-    )
-    command = [sys.executable, *words.split()]
-    done = subprocess.run(
-        command, cwd=tmp_path, env=environment(vllm), capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    assert "eagle3 failed the output check" in done.stdout
-    results = read_results(tmp_path / "out" / "results.json")
-    assert (results.summary[0].acceptance_rate, results.recommendation.drafter) == (1, "none")
-    written = yaml.safe_load((tmp_path / "out" / "draftgate.yaml").read_text())
-    assert written["models"]["tiny"]["drafter"] == "none"

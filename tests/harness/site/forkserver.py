@@ -2,6 +2,7 @@
 
 The process that would import it becomes a stub. A server that has imported it forks the real one,
 which takes the stub's arguments, streams and process group. The stub ends as that one does.
+A gateway needs no stub: the test's own process asks for it, and adopts it.
 There is a server for each set of variables, since libraries read some as they are imported.
 """
 
@@ -21,7 +22,7 @@ import sys
 import time
 from pathlib import Path
 
-ENGINE, TRAINER = "draftgate.engine", "draftgate.training.trainer"
+ENGINE, TRAINER, GATEWAY = "draftgate.engine", "draftgate.training.trainer", "draftgate.cli.serve"
 # A missing one is passed over: they differ between versions.
 VLLM_MODULES = (
     "draftgate.engine.server",
@@ -40,9 +41,10 @@ VLLM_MODULES = (
 READ_LATE = (
     *("PYTEST_", "TEST_", "CYCLE_", "PYTHONPATH", "DRAFTGATE_ENGINE_", "DRAFTGATE_SERVER_"),
     *("VLLM_RPC_BASE_PATH", "VLLM_HOST_IP", "GLOO_", "TORCHINDUCTOR_CACHE_DIR", "VLLM_NO_USAGE"),
-    *("HF_HUB_DISABLE_TELEMETRY", "DRAFTGATE_ADMIN_KEY"),
+    *("HF_HUB_DISABLE_TELEMETRY", "DRAFTGATE_ADMIN_KEY", "DRAFTGATE_SUFFIX_", "NUMBA_"),
+    *("VLLM_ENABLE_", "VLLM_CPU_OMP_", "VLLM_WORKER_", "VLLM_SERVER_DEV_", "VLLM_ALLOW_RUNTIME_"),
 )
-IDLE_SECONDS = 400
+IDLE_SECONDS = 1200
 
 
 def note_start():
@@ -55,9 +57,26 @@ def intercept(words):
     module, folder = words[0], Path(os.environ["TEST_RUN_FOLDER"])
     if module == ENGINE:
         note_start()
-    imports_vllm = module.startswith(ENGINE) or module.endswith("_probe")
+    imports_vllm = module.startswith(ENGINE) or module.endswith(("_probe", "vllm_facts"))
     if (imports_vllm or module == TRAINER) and not os.environ.get("TEST_COLD_START"):
         _be_stub(words, folder)
+
+
+def fork_gateway(words, env, cwd, log):
+    """Gives its process id. It becomes this process's child, which `costs.Meter` has seen to."""
+    early = {name: env.get(name, "") for name in ("PYTHONPATH", "SSL_CERT_FILE", "TEST_RUN_FOLDER")}
+    early = {name: value for name, value in early.items() if value}
+    order = {"words": words, "env": env, "cwd": str(cwd), "group": os.getpgrp(), "adopted": True}
+    early["PYTHONDONTWRITEBYTECODE"] = "1"
+    with (
+        _connect(Path(env["TEST_RUN_FOLDER"]), GATEWAY, early) as connection,
+        Path(os.devnull).open() as null,
+    ):
+        streams = [null.fileno(), log.fileno(), log.fileno()]
+        socket.send_fds(connection, [json.dumps(order).encode()], streams)
+        pid = int(connection.recv(64))
+        connection.recv(64)  # The process between has ended.
+    return pid
 
 
 def _be_stub(words, folder):
@@ -110,17 +129,21 @@ def _connect(folder, kind, env):
 
 def _import(kind):
     gc.disable()
-    if kind == TRAINER:
+    if kind == GATEWAY:
+        importlib.import_module(GATEWAY)
+    elif kind == TRAINER:
         from draftgate.host import installed
 
         installed.hide_mismatched_add_ons()
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
         importlib.import_module(f"{TRAINER}.launch")
     else:
         from draftgate.engine.patches import apply, hooks, pydantic_errors
 
         hooks.install()
         apply.apply("first_bad_item", pydantic_errors.fail_fast)
+        sys.meta_path.insert(
+            0, hooks.AfterImport("vllm.v1.spec_decode.ngram_proposer", _cache_numba)
+        )
         for module in VLLM_MODULES:
             with contextlib.suppress(ModuleNotFoundError):
                 importlib.import_module(module)
@@ -128,14 +151,23 @@ def _import(kind):
     gc.enable()
 
 
+def _cache_numba(ngram):
+    """Or each engine would compile the same two functions."""
+    ngram.batch_propose_numba.enable_caching()
+    ngram._find_longest_matched_ngram_and_propose_tokens.enable_caching()
+
+
 def _serve(listener):
     """Returns only in a forked process, with the stub's order and streams."""
     address, stubs, used = Path(listener.getsockname()), {}, time.monotonic()
     while address.exists() and (stubs or time.monotonic() < used + IDLE_SECONDS):
-        if select.select([listener], [], [], 0.05 if stubs else 0.5)[0]:
+        if select.select([listener], [], [], 0.02 if stubs else 0.5)[0]:
             stub, _ = listener.accept()
             order, streams, *_ = socket.recv_fds(stub, 2**16, 3)
             if not (pid := os.fork()):
+                if json.loads(order).get("adopted") and (orphan := os.fork()):
+                    stub.send(b"%d" % orphan)
+                    os._exit(0)
                 for connection in (listener, stub, *stubs.values()):
                     connection.close()
                 return json.loads(order), streams
@@ -160,8 +192,8 @@ def _become(order, streams):
     os.environ.update(order["env"])
     os.chdir(order["cwd"])
     module, *sys.argv[1:] = order["words"]
-    if module.startswith("tests."):
-        sys.path.insert(0, order["cwd"])
+    if module.startswith(("tests.", "scripts.")):
+        sys.path.insert(0, str(Path(__file__).parents[3]))
     if site := os.environ.get("TEST_SITE"):
         runpy.run_path(site)
     runpy.run_module(module, run_name="__main__", alter_sys=True)
