@@ -12,6 +12,7 @@ import psutil
 
 from benchmarks.common import MODEL, ONE_THREAD, chats, interleave, paired_ratio
 from benchmarks.prompts import CHAT
+from draftgate.config.files import Document
 from draftgate.config.validate import validate
 from draftgate.measuring.served import GatewayProcess
 
@@ -65,7 +66,7 @@ def main() -> None:
     }
     with (
         tempfile.TemporaryDirectory() as logs,
-        GatewayProcess(validate({"models": models}), Path(logs, "log")) as server,
+        GatewayProcess(validate({"models": models}, Document()), Path(logs, "log")) as server,
     ):
         arms = {name: functools.partial(speed, server.url, *arm) for name, arm in ARMS.items()}
         interleave(arms, 1)

@@ -23,6 +23,7 @@ from benchmarks.common import (
 )
 from benchmarks.prompts import CHAT, CODE_EDIT
 from benchmarks.stock import vllm_serve
+from draftgate.config.files import Document
 from draftgate.config.validate import validate
 from draftgate.engine import cpu
 from draftgate.measuring.requests import Request
@@ -52,7 +53,9 @@ def start(arm: str, stack: contextlib.ExitStack, log: Path) -> str:
     if arm in (OURS, NONE):
         model = {"model": MODEL, "engine": MEMORY, "drafter": NGRAM if arm == OURS else "none"}
         model["env"] = ONE_THREAD
-        return stack.enter_context(GatewayProcess(validate({"models": {"m": model}}), log)).url
+        return stack.enter_context(
+            GatewayProcess(validate({"models": {"m": model}}, Document()), log)
+        ).url
     env = dict(ONE_THREAD)
     options = MEMORY | {"speculative_config": NGRAM}
     if arm == SAME:

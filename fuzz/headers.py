@@ -7,7 +7,7 @@ from pathlib import Path
 import safetensors
 
 from draftgate.config.schema import Model
-from draftgate.drafters.checkpoints.checkpoint import Checkpoint, Tensor
+from draftgate.drafters.checkpoints.checkpoint import Checkpoint, CheckpointCache, Tensor
 from draftgate.drafters.checkpoints.files import LocalFiles, Unreadable
 from draftgate.drafters.plan import plan_drafter
 from fuzz import assert_ours, stretch
@@ -55,7 +55,9 @@ def check(data: bytes, folder: Path) -> None:
         {"model": str(target), "drafters": {"d": {"model": str(draft)}}},
         {"model": str(draft), "drafters": {"d": {"method": "mtp"}}},
     ):
-        for finding in plan_drafter("m", Model.model_validate(written), "d").findings:
+        for finding in plan_drafter(
+            "m", Model.model_validate(written), "d", CheckpointCache()
+        ).findings:
             assert_ours(ValueError(finding.message))
             finding.message.encode()
 

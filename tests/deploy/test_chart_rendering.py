@@ -175,7 +175,7 @@ MODELS = st.fixed_dictionaries(
 @given(st.lists(MODELS, min_size=2, max_size=4))
 def test_a_pod_asks_for_exactly_the_gpus_that_the_gateway_will_assign(listed):
     models = {f"m{index}": model for index, model in enumerate(listed)}
-    assigned = assign_devices(Config.model_validate({"models": models}))
+    assigned = assign_devices(Config.model_validate({"models": models}), {})
     highest = max(gpu for gpus in assigned.values() for gpu in gpus)
     assert limits(MINIMAL | {"models": models}) == {"amd.com/gpu": highest + 1}
 

@@ -38,7 +38,7 @@ def test_a_request_that_has_sent_nothing_is_tried_on_the_new_engine(gateway, tmp
 def test_a_request_that_kills_the_engine_twice_is_not_tried_again(gateway, tmp_path):
     tries = tmp_path / "tries"
     client = gateway.client().with_options(max_retries=2)
-    with pytest.raises(openai.InternalServerError, match="failed twice"):
+    with pytest.raises(openai.InternalServerError, match="kept failing"):
         client.chat.completions.create(
             model="m", messages=[], extra_body={"act": "crash", "tries": str(tries)}
         )

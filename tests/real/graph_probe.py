@@ -26,6 +26,7 @@ from vllm.v1.worker.gpu import cudagraph_utils
 from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 
 from draftgate.config.schema import Model
+from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
 from draftgate.drafters.plan import plan_drafter
 from draftgate.engine.length.control import LengthControl
 from draftgate.engine.options import parse_options
@@ -83,7 +84,7 @@ def pretend_gpu(name):
 
 def configure(entry):
     model = Model.model_validate(entry)
-    plan = plan_drafter("probed", model, model.drafter)
+    plan = plan_drafter("probed", model, model.drafter, CheckpointCache())
     assert not plan.errors, plan.errors
     speculation = plan.speculation
     args = parse_options(model.model, plan.engine)

@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from draftgate.config.schema import Config
+from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
 from draftgate.drafters.plan import plan_drafter
 from draftgate.drafters.recipes import catalog, text
 from tests.harness import probe
@@ -24,10 +25,10 @@ SPOILED = {
 
 def published_engines():
     for recipe in catalog.every():
-        config = Config.model_validate(yaml.safe_load(text.config(recipe)))
+        config = Config.model_validate(yaml.safe_load(text.config(recipe, None)))
         model = config.models[recipe.target]
         for drafter in model.drafters:
-            plan = plan_drafter("m", model, drafter)
+            plan = plan_drafter("m", model, drafter, CheckpointCache())
             settings = {"model": model.model, "engine": plan.engine, "env": plan.env}
             yield (
                 f"{recipe.target} {drafter}",

@@ -11,6 +11,7 @@ import pytest
 import yaml
 from safetensors.numpy import save_file
 
+from draftgate.config.files import Document
 from draftgate.config.validate import validate
 from draftgate.measuring.client import connect
 from draftgate.measuring.requests import Defaults, screen
@@ -118,7 +119,7 @@ def config(tmp_path_factory, vllm):
 @pytest.fixture(scope="module")
 def replayed(config, vllm):
     """By request, its prompt's length as the client was told it, and its replay."""
-    model = validate(config).models["m"]
+    model = validate(config, Document()).models["m"]
 
     async def replay(url):
         async with connect(url, ADMIN_KEY, "m") as client:
@@ -185,9 +186,9 @@ def test_tune_runs_the_folder_with_its_adapter_and_tools_and_captures_nothing(
     assert len(texts) == len(REQUESTS) and {"b" * 6, "b" * 10} < texts
     # Only the adapter repeats itself, so only its answers give ngram something to accept.
     assert results.summary[0].position_acceptance_rates[0] > 0
-    assert load_sample(folder, audience_of("m", validate(config).models["m"])).total == len(
-        REQUESTS
-    )
+    assert load_sample(
+        folder, audience_of("m", validate(config, Document()).models["m"])
+    ).total == len(REQUESTS)
 
 
 @pytest.mark.latest_only

@@ -3,6 +3,7 @@
 import json
 
 from draftgate.config.schema import Model
+from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
 from draftgate.drafters.plan import plan_drafter
 
 WIDTH, DEPTH, VOCABULARY = 64, 12, 1000
@@ -117,7 +118,7 @@ def write(folder, config, tensors=None, dtype="BF16"):
 
 def plan(target, drafter, **settings):
     model = Model.model_validate({"model": target, "drafters": {"d": drafter}, **settings})
-    return plan_drafter("m", model, "d")
+    return plan_drafter("m", model, "d", CheckpointCache())
 
 
 def plan_pair(folder, draft, tensors=FC, target=TARGET, engine=None, **drafter):

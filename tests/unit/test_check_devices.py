@@ -22,8 +22,8 @@ def messages(**models):
 
 
 def test_a_lone_model_is_left_to_vllm():
-    assert assign_devices(config(a={})) == {"a": None}
-    assert assign_devices(config(a={"devices": [3]})) == {"a": (3,)}
+    assert assign_devices(config(a={}), {}) == {"a": None}
+    assert assign_devices(config(a={"devices": [3]}), {}) == {"a": (3,)}
 
 
 def test_models_get_gpus_that_nobody_else_names():
@@ -36,14 +36,14 @@ def test_models_get_gpus_that_nobody_else_names():
         "e": {"engine": {"device_ids": "4,5"}},
     }
     expected = {"a": (0, 2), "b": (1,), "c": None, "d": (6,), "e": None}
-    assert assign_devices(config(**models)) == expected
+    assert assign_devices(config(**models), {}) == expected
     assert messages(**models) == []
 
 
 @given(st.lists(st.integers(1, 4), min_size=2, max_size=5), st.sets(st.integers(0, 7), min_size=1))
 def test_assigned_gpus_are_enough_and_never_overlap(sizes, named):
     models = {f"m{n}": {"engine": {"pipeline_parallel_size": s}} for n, s in enumerate(sizes)}
-    assigned = list(assign_devices(config(**models, named={"devices": sorted(named)})).values())
+    assigned = list(assign_devices(config(**models, named={"devices": sorted(named)}), {}).values())
     assert [len(devices) for devices in assigned] == [*sizes, len(named)]
     assert len(set().union(*assigned)) == sum(sizes) + len(named)
 

@@ -6,6 +6,7 @@ import pytest
 from pydantic import TypeAdapter, ValidationError
 
 from draftgate.config.schema import Model
+from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
 from draftgate.drafters.findings import Report
 from draftgate.drafters.plan import plan_drafter
 from draftgate.engine import failures
@@ -45,7 +46,7 @@ def raised(code, file="x.py"):
     ],
 )
 def test_a_sound_drafter_is_not_blamed_for_a_failed_start(fault_of, tmp_path, error, advice):
-    plan = plan_drafter("m", Model(**FIVE["eagle3"].model()), "eagle3")
+    plan = plan_drafter("m", Model(**FIVE["eagle3"].model()), "eagle3", CheckpointCache())
     (doubts := Report("m")).unread(OSError("it is mistyped"))
     failed = diagnosis.StartError(fault_of(error), tmp_path / "log")
     incident = diagnosis.at_start(failed, "org/m", Choice("eagle3", plan), doubts.findings)

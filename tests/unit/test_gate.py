@@ -42,17 +42,23 @@ async def crash(gate, engine, inside, by_host=False):
     return engine
 
 
-@pytest.mark.parametrize("by_host", [False, True])
-async def test_a_lone_request_is_convicted_of_two_failures_unless_they_are_the_hosts(by_host):
+@pytest.mark.parametrize(
+    ("by_host", "failures", "convicted"), [(False, 2, True), (True, 4, False), (True, 5, True)]
+)
+async def test_a_lone_request_is_convicted_much_later_if_the_failures_are_the_hosts(
+    by_host, failures, convicted
+):
     gate, inside = Gate("m", Model(model="m")), {}
     engine, task = reopen(gate), asyncio.create_task(request(gate, "a", inside))
     await settle()
-    for _ in range(2):
+    for _ in range(failures):
         engine = await crash(gate, engine, inside, by_host)
-    if by_host:
+    if not convicted:
         inside["a"].set_result(True)
-    [outcome] = await asyncio.gather(task, return_exceptions=True)
-    assert isinstance(outcome, Quarantined) != by_host
+    for key in ("its first send", "a copy"):
+        [outcome] = await asyncio.gather(task, return_exceptions=True)
+        assert isinstance(outcome, Quarantined) == convicted, key
+        task = asyncio.create_task(request(gate, "a", inside)) if convicted else task
 
 
 async def test_of_many_held_requests_only_the_one_whose_turn_it_is_wakes(monkeypatch):

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from draftgate.config.schema import Model, Server
+from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
 from draftgate.drafters.resolved import resolve_model
 from draftgate.messages.launch import Abilities
 from draftgate.supervisor.choice import Choice
-from draftgate.supervisor.commands import Adopt, SetLength, Swap
+from draftgate.supervisor.commands import Adjust, Swap
 from draftgate.supervisor.engine.diagnosis import Fault
 from draftgate.supervisor.model import Supervisor
 from draftgate.supervisor.policy import Policy
@@ -19,7 +20,7 @@ from draftgate.supervisor.status import IllegalChange, check_change
 from draftgate.waiting import Notifier
 from tests.faults.support import DRAFTERS, TARGET
 
-RESOLVED = resolve_model("m", Model(model=TARGET, drafters=DRAFTERS))
+RESOLVED = resolve_model("m", Model(model=TARGET, drafters=DRAFTERS), CheckpointCache())
 
 
 class Launcher:
@@ -84,7 +85,7 @@ async def test_nobody_else_can_write_to_a_supervisor(running):
 
 async def test_commands_are_carried_out_one_at_a_time_in_order(running):
     supervisor, launcher = running.supervisor, running.launcher
-    commands = [SetLength(1), swap_to("second"), SetLength(3), Adopt(RESOLVED)]
+    commands = [Adjust(1), swap_to("second"), Adjust(3), Adjust(resolved=RESOLVED)]
     for command in commands:
         supervisor.send(command)
     assert supervisor.status.last_swap is commands[1] and not supervisor.is_settled
@@ -98,17 +99,32 @@ async def test_commands_are_carried_out_one_at_a_time_in_order(running):
 
 async def test_an_engine_that_fails_under_a_command_is_restarted_without_waiting_for_it(running):
     supervisor, engine = running.supervisor, running.supervisor.status.engine
-    command = supervisor.send(SetLength(1))
+    command = supervisor.send(Adjust(1))
     await asyncio.sleep(0.05)
     engine.fault.set_result(Fault("stall", "stuck"))
-    assert "the engine failed" in await command.outcome()
+    assert "did not answer" in await command.outcome()
     await supervisor.settled(30)
     assert supervisor.status.restarts["stall"] == 1
     assert supervisor.status.choice.plan.speculation.length == 2
 
 
+async def test_a_frozen_engines_length_does_not_hold_up_its_swap_and_changes_nothing(
+    running, monkeypatch
+):
+    monkeypatch.setattr("draftgate.supervisor.model._PATIENCE_IN_A_QUEUE", 0.01)
+    supervisor = running.supervisor
+    changed = dataclasses.replace(
+        RESOLVED, model=RESOLVED.model.model_copy(update={"max_restarts": 9})
+    )
+    stuck = supervisor.send(Adjust(1, resolved=changed))
+    await asyncio.sleep(0.05)
+    assert stuck.finished is None
+    assert await supervisor.send(swap_to("second")).outcome() is None
+    assert "The length was not changed" in stuck.error and supervisor.model == RESOLVED.model
+
+
 async def test_no_command_is_left_waiting_when_the_supervisor_ends(running):
-    early = [running.supervisor.send(SetLength(length)) for length in (1, 3)]
+    early = [running.supervisor.send(Adjust(length)) for length in (1, 3)]
     running.task.cancel()
     await asyncio.wait([running.task])
     for command in (*early, running.supervisor.send(swap_to("second"))):

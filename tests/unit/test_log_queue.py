@@ -13,10 +13,10 @@ from draftgate.processes import log_files
 def test_each_line_arrives_in_order_or_is_counted(caplog, blocking):
     reader, writer = os.pipe()
     os.set_blocking(writer, blocking)
-    outlet, before = LogQueue(writer, "the pipe"), dropped_lines["stdout"]
+    target, before = LogQueue(writer, "the pipe"), dropped_lines["stdout"]
     for number in range(3000):
-        outlet.put(b"%999d\n" % number, "stdout")
-    outlet.close()
+        target.put(b"%999d\n" % number, "stdout")
+    target.close()
     with os.fdopen(reader) as pipe:
         arrived = [int(line) for line in pipe]
     lost = dropped_lines["stdout"] - before
@@ -28,11 +28,11 @@ def test_each_line_arrives_in_order_or_is_counted(caplog, blocking):
 
 
 def test_a_full_disk_is_named_once(caplog):
-    outlet = LogQueue(os.open("/dev/full", os.O_WRONLY), "the file")
+    target = LogQueue(os.open("/dev/full", os.O_WRONLY), "the file")
     for _ in range(3):
-        outlet.put(b"line\n", "engine")
-        outlet.flush(60)
-    outlet.close()
+        target.put(b"line\n", "engine")
+        target.flush(60)
+    target.close()
     [message] = caplog.messages
     assert "No space left on device" in message
 

@@ -1,6 +1,7 @@
 import pytest
 
 from draftgate.config.schema import Config, Model
+from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
 from draftgate.drafters.plan import plan_drafter
 from draftgate.drafters.resolved import resolve_config
 from tests.unit.checkpoints import (
@@ -129,7 +130,7 @@ def test_a_drafters_options_lie_over_the_models(target):
 
 
 def test_none_has_nothing_to_run_or_say(target):
-    result = plan_drafter("m", Model(model=target, engine={"seed": 1}), "none")
+    result = plan_drafter("m", Model(model=target, engine={"seed": 1}), "none", CheckpointCache())
     assert (result.speculation, result.engine, result.findings) == (None, {"seed": 1}, ())
 
 
@@ -170,7 +171,7 @@ def test_a_path_that_would_override_the_method_is_judged_by_the_engines_vllm(
 
 def test_a_speculators_checkpoint_served_as_the_model_runs_as_its_targets_drafter(folder, target):
     carrier = write(folder / "carrier", speculators("eagle3", verifier=target), FC)
-    result = plan_drafter("m", Model(model=carrier), "none")
+    result = plan_drafter("m", Model(model=carrier), "none", CheckpointCache())
     assert f"vLLM serves {target} with it" in only(result, "note")
     assert (result.speculation.method, result.speculation.length) == ("eagle3", None)
     assert not plan(carrier, {"method": "eagle3"}).errors

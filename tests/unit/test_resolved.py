@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from draftgate.config.files import Document
 from draftgate.config.validate import validate
 from draftgate.drafters.resolved import resolve_config
 from tests.tiny import checkpoint
@@ -15,7 +16,7 @@ def config(tmp_path):
     head = shutil.copytree(checkpoint("eagle3"), tmp_path / "head")
     target = str(checkpoint("target"))
     models = {"a": {"model": target, "drafter": {"model": str(head)}}, "b": {"model": target}}
-    return validate({"models": models})
+    return validate({"models": models}, Document())
 
 
 def test_a_resolved_config_has_a_plan_for_each_drafter_by_its_name_and_is_frozen(config):
@@ -45,6 +46,6 @@ def test_the_hub_is_asked_for_each_config_once(monkeypatch, tmp_path):
         for name in ("target", "draft_model"):
             hub.publish(f"org/{name}", json.loads((checkpoint(name) / "config.json").read_text()))
         model = {"model": "org/target", "drafter": {"model": "org/draft_model"}}
-        resolve_config(validate({"models": {"m": model}}))
+        resolve_config(validate({"models": {"m": model}}, Document()))
         asked = sorted(repository for repository, file in hub.requests if file == "config.json")
         assert asked == ["org/draft_model", "org/target"]

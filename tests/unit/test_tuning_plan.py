@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftgate.config.schema import Config, only_model
+from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
 from draftgate.drafters.resolved import resolve_model
 from draftgate.host import hardware
 from draftgate.measuring.load import batch, size_for
@@ -20,7 +21,7 @@ from tests.unit.tuning_runs import arm, run_of
 
 
 def plan_arm(config, drafter, lengths):
-    return arm_for(resolve_model(*only_model(config)), drafter, lengths)
+    return arm_for(resolve_model(*only_model(config), CheckpointCache()), drafter, lengths)
 
 
 def config_with(**drafters):

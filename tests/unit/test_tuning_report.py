@@ -59,7 +59,7 @@ def test_a_version_1_file_is_reported_as_it_was_stored(recorded):
 
 def test_no_name_can_break_out_of_the_configs_comment():
     winner = concluded(run_of(arm("a\nversion: 2\u2028x: \x1b", {3: [200, 201, 199]})))
-    assert yaml.safe_load(config_comment("m", winner.recommendation) + "a: 1") == {"a": 1}
+    assert yaml.safe_load(config_comment("m", winner.recommendation, "tune") + "a: 1") == {"a": 1}
 
 
 def test_the_report_leads_with_the_recommendation_and_fetches_nothing(recorded):

@@ -71,8 +71,8 @@ def _as_text(result: ResolvedConfig) -> str:
         for level in ("error", "warning")
     )
     plans = (plan for model in result.models.values() for plan in model.plans.values())
-    judges = dict.fromkeys(f"Judged by {target_vllm(plan.env)}." for plan in plans)
-    return "\n".join([*lines, "", *judges, ", ".join(counts)])
+    vllms = dict.fromkeys(f"Judged by {target_vllm(plan.env)}." for plan in plans)
+    return "\n".join([*lines, "", *vllms, ", ".join(counts)])
 
 
 def _summary(plan: Plan) -> str:

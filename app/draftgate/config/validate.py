@@ -10,11 +10,11 @@ from draftgate.config.schema import Config, Model, Section, Server
 from draftgate.errors import ConfigError, nearest
 
 
-def validate(data: dict[str, Any], document: Document | None = None) -> Config:
+def validate(data: dict[str, Any], document: Document) -> Config:
     try:
         return Config.model_validate(data)
     except ValidationError as error:
-        problems = (_describe(details, document or Document()) for details in error.errors())
+        problems = (_describe(details, document) for details in error.errors())
         raise ConfigError("\n".join(dict.fromkeys(problems))) from None
 
 

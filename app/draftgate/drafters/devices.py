@@ -16,7 +16,7 @@ Device = int | str
 
 
 def assign_devices(
-    config: Config, held: Mapping[str, tuple[int, ...]] | None = None
+    config: Config, held: Mapping[str, tuple[int, ...]]
 ) -> dict[str, tuple[int, ...] | None]:
     """Each model's GPUs. None leaves the choice to the model's own settings, or to vLLM.
 
@@ -25,7 +25,7 @@ def assign_devices(
     named = {device for model in config.models.values() for device in _named(model)}
     kept = {
         name: gpus
-        for name, gpus in (held or {}).items()
+        for name, gpus in held.items()
         if (model := config.models.get(name))
         and len(default_gpus(model)) == len(gpus)
         and named.isdisjoint(gpus)

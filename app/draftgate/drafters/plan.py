@@ -43,11 +43,8 @@ class Plan:
         return errors_in(self.findings)
 
 
-def plan_drafter(
-    name: str, model: Model, drafter: str, cache: CheckpointCache | None = None
-) -> Plan:
+def plan_drafter(name: str, model: Model, drafter: str, cache: CheckpointCache) -> Plan:
     """Blocks while it reads the checkpoints. One that cannot be read gives a warning."""
-    cache = cache or CheckpointCache()
     declared = _carried_drafter(model, cache) if drafter == NONE else model.drafters[drafter]
     if declared is None:
         return Plan(None, model.engine_options(NONE), model.environment(NONE), ())

@@ -68,8 +68,8 @@ def resolve_config(config: Config) -> ResolvedConfig:
     return ResolvedConfig(named, MappingProxyType(models), tuple(check_devices(named)))
 
 
-def resolve_model(name: str, model: Model, cache: CheckpointCache | None = None) -> ResolvedModel:
-    cache, report = cache or CheckpointCache(), Report(f"models.{name}.model")
+def resolve_model(name: str, model: Model, cache: CheckpointCache) -> ResolvedModel:
+    report = Report(f"models.{name}.model")
     about_engine, vllm = Report(f"models.{name}.engine"), target_vllm(model.env)
     check_options(model.engine, vllm, about_engine)
     try:

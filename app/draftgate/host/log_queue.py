@@ -37,7 +37,7 @@ class LogQueue:
         self._lost = 0
         self._closed = False
         self._changed = threading.Condition()
-        threading.Thread(target=self._run, name="outlet", daemon=True).start()
+        threading.Thread(target=self._run, name="log", daemon=True).start()
 
     def put(self, data: bytes, source: str) -> None:
         """`source` is the key in `dropped_lines`."""
@@ -112,8 +112,8 @@ class LogQueue:
 
 
 class _Stream(io.RawIOBase):
-    def __init__(self, outlet: LogQueue, name: str, descriptor: int) -> None:
-        self._queue, self.name, self._descriptor = outlet, name, descriptor
+    def __init__(self, target: LogQueue, name: str, descriptor: int) -> None:
+        self._queue, self.name, self._descriptor = target, name, descriptor
 
     def write(self, data: Any) -> int:
         self._queue.put(bytes(data), self.name)

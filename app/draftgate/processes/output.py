@@ -73,7 +73,7 @@ class EngineOutput:
         finally:
             os.close(theirs)
 
-    def lines(self, since: int = 0) -> list[str]:
+    def lines(self, since: int) -> list[str]:
         """The last ones, up to this moment, that came after `size` was `since`."""
         self._read()
         return log_files.plain_lines(

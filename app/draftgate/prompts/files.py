@@ -29,13 +29,11 @@ _LOG_LINE = re.compile(
 _END = "\0"  # The one character that a text cannot hold.
 
 
-def read_records(
-    path: Path, encoding: str | None = None, notes: list[str] | None = None
-) -> Records:
+def read_records(path: Path, encoding: str | None, notes: list[str]) -> Records:
     """What the user should know about the file is added to `notes`."""
     if (data := read_bytes(path)).startswith(PARQUET):
         return parquet_rows(data)
-    text = as_text(path, data, encoding, [] if notes is None else notes)
+    text = as_text(path, data, encoding, notes)
     # Copied from a chat or a README.
     if fenced := re.fullmatch(r"\s*```\w*(\n.*\n)```\s*", text, re.DOTALL):
         text = fenced[1]

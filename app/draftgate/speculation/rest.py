@@ -1,7 +1,7 @@
 """When a drafter that keeps a cache is skipped, and when it gets a trial.
 
-Every skipped step leaves a hole in the cache, so only a request that began after the drafter woke,
-a witness, shows what it can do.
+Every skipped step leaves a hole in the cache, so only a request that began after the drafter woke
+shows what it can do.
 """
 
 from collections.abc import Set

@@ -6,10 +6,11 @@ from typing import Literal
 
 from draftgate.config.schema import NONE
 from draftgate.drafters.blocking import can_run
+from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
 from draftgate.drafters.plan import plan_drafter
 from draftgate.speculation.setting import Length, offered
 from draftgate.supervisor.choice import Choice
-from draftgate.supervisor.commands import KeepDrafter, SetLength, Swap
+from draftgate.supervisor.commands import Adjust, Swap
 from draftgate.supervisor.model import Supervisor
 from draftgate.supervisor.nodes.peers import Peers
 
@@ -37,14 +38,15 @@ async def change(
         )
     serving = require_settled(supervisor)
     if drafter is None or (drafter == serving.drafter and supervisor.status.engine):
-        if length is not None:
-            await set_length(supervisor, length)
-        if drafter:
-            await supervisor.send(KeepDrafter()).outcome()
+        adjust = Adjust(live_length(supervisor, length), keeps_drafter=bool(drafter))
+        if error := await supervisor.send(adjust).outcome():
+            raise ChangeDenied("busy", error)
         return None
 
     # Read afresh: the checkpoint may have been replaced since start-up.
-    plan = await asyncio.to_thread(plan_drafter, supervisor.name, supervisor.model, drafter)
+    plan = await asyncio.to_thread(
+        plan_drafter, supervisor.name, supervisor.model, drafter, CheckpointCache()
+    )
     if plan.errors and not (skip_check and can_run(drafter, plan)):
         raise ChangeDenied("bad_pairing", " ".join(map(str, plan.errors)))
     choice = Choice(drafter, plan)
@@ -85,10 +87,12 @@ def _require_offered(length: Length, setting: Length | None, candidates: tuple[i
         )
 
 
-async def set_length(supervisor: Supervisor, length: Length) -> None:
+def live_length(supervisor: Supervisor, length: Length | None) -> Length | None:
+    """The length to give the engine that runs. None if it has nothing to change."""
+    if length is None:
+        return None
     if not supervisor.status.engine:
         raise ChangeDenied("busy", "The model has failed. Select a drafter to start it again.")
     state = supervisor.status.length
     _require_offered(length, state.setting, state.candidates)
-    if state.candidates and (error := await supervisor.send(SetLength(length)).outcome()):
-        raise ChangeDenied("busy", f"The length was not changed: {error}.")
+    return length if state.candidates else None

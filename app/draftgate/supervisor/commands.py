@@ -41,19 +41,12 @@ class Swap(Command):
 
 
 @dataclass(eq=False)
-class SetLength(Command):
-    """In the engine that runs, and in any restart of it."""
+class Adjust(Command):
+    """Changes that need no new engine. If the length cannot be set, none is made."""
 
-    length: Length
-
-
-@dataclass(eq=False)
-class KeepDrafter(Command):
-    """Make the drafter that serves the selected one, which accepts a fallback."""
-
-
-@dataclass(eq=False)
-class Adopt(Command):
-    """Take on new settings. Those that an engine starts with wait for its next start."""
-
-    resolved: ResolvedModel
+    length: Length | None = None
+    """For the engine that runs, and any restart of it."""
+    keeps_drafter: bool = False
+    """Makes the drafter that serves the selected one, which accepts a fallback."""
+    resolved: ResolvedModel | None = None
+    """New settings. Those that an engine starts with wait for its next start."""

@@ -30,7 +30,7 @@ _REPORT_SECONDS = 0.5
 
 
 class Fleet:
-    def __init__(self, config: Config, policy: Policy, *, skip_check: bool = False) -> None:
+    def __init__(self, config: Config, policy: Policy, *, skip_check: bool) -> None:
         self.config, self.skip_check = config, skip_check
         self.started = False
         """Whether every model has started or been given up."""

@@ -15,7 +15,7 @@ from draftgate.supervisor.adapters import Adapters
 from draftgate.supervisor.admission.gate import Gate
 from draftgate.supervisor.admission.ticket import Reason
 from draftgate.supervisor.choice import Choice
-from draftgate.supervisor.commands import Adopt, Command, KeepDrafter, SetLength, Swap
+from draftgate.supervisor.commands import Adjust, Command, Swap
 from draftgate.supervisor.counts import Labels, Ledger
 from draftgate.supervisor.engine import diagnosis
 from draftgate.supervisor.engine.diagnosis import StartError
@@ -29,6 +29,7 @@ from draftgate.waiting import Notifier, first_of
 log = logging.getLogger(__name__)
 
 Sent = TypeVar("Sent", bound=Command)
+_PATIENCE_IN_A_QUEUE = 2
 _SHUTTING_DOWN = "the server is shutting down"
 
 
@@ -124,12 +125,13 @@ class Supervisor:
                 if error := await self._swap(command):
                     log.error("%s: swap to %s failed: %s", self.name, command.choice.drafter, error)
                 return error
-            case SetLength():
-                return await self._set_length(command.length)
-            case KeepDrafter():
-                self._update(selected=self._choice.drafter)
-            case Adopt():
-                self._adopt(command.resolved)
+            case Adjust():
+                if command.length is not None and (error := await self._set_length(command.length)):
+                    return f"The length was not changed: {error}."
+                if command.keeps_drafter:
+                    self._update(selected=self._choice.drafter)
+                if command.resolved:
+                    self._adopt(command.resolved)
         return None
 
     def _adopt(self, resolved: ResolvedModel) -> None:
@@ -144,10 +146,11 @@ class Supervisor:
             return "the model has failed"
         setting = asyncio.create_task(engine.client.set_length(length))
         try:
-            # A stalled engine must not keep its own restart waiting.
-            await first_of(setting, engine.fault)
+            # A frozen engine must not hold up its own restart, or the commands behind this one.
+            await first_of(setting, engine.fault, self._news.until(lambda: len(self._commands) > 1))
+            await first_of(setting, engine.fault, timeout=_PATIENCE_IN_A_QUEUE)
             if not setting.done():
-                return "the engine failed. Try again"
+                return "the engine did not answer. Try again"
             setting.result()
         except DraftgateError as error:
             return str(error)

@@ -176,8 +176,8 @@ def level_config(config: Config) -> tuple[Config, list[str]]:
 
 
 def level_sample(sample: Sample, model: Model) -> Sample:
-    judges = [target_vllm(model.environment(each)) for each in (NONE, *model.drafters)]
-    refused = {key: vllm for vllm in judges for key in vllm.facts.refused_sampling}
+    vllms = [target_vllm(model.environment(each)) for each in (NONE, *model.drafters)]
+    refused = {key: vllm for vllm in vllms for key in vllm.facts.refused_sampling}
     prompts, notes = sample.prompts, list(sample.notes)
     for key, vllm in refused.items():
         if count := sum(bool(prompt.settings.get(key)) for prompt in prompts):

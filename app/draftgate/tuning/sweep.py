@@ -78,7 +78,7 @@ class Sweep:
         scope: verification.Scope,
         results: Results,
         folder: Folder,
-        spare: Sequence[Prompt] = (),
+        spare: Sequence[Prompt],
     ) -> None:
         self._config = config
         self._spare = list(spare)

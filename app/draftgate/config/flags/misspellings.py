@@ -16,7 +16,7 @@ _CLOSE = 0.7
 _NUMBERS = {"int": (int, "a whole number"), "float": (float, "a number")}
 
 
-def refuse_misspellings(config: Config, document: Document, own: Collection[str] = ()) -> None:
+def refuse_misspellings(config: Config, document: Document, own: Collection[str]) -> None:
     """`own` are the command's flags. The check warns of what a newer vLLM may take."""
     problems = []
     for name, model in config.models.items():

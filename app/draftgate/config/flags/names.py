@@ -18,7 +18,7 @@ def all_options() -> dict[str, Value]:
     return {name: option for facts in known() for name, option in facts.options.items()}
 
 
-def meanings(written: str, own: Collection[str] = ()) -> list[Meaning]:
+def meanings(written: str, own: Collection[str]) -> list[Meaning]:
     """One if it is known, and more if it is an ambiguous abbreviation. `own` are our options."""
     if written in own or written.removeprefix("no_") in own:
         return [Meaning(written.removeprefix("no_"), written.startswith("no_"))]
@@ -37,7 +37,7 @@ def meaning(written: str, own: Collection[str] = ()) -> Meaning:
     return found[0] if len(found) == 1 else Meaning(written)
 
 
-def spelled_out(written: str, value: object, own: Collection[str] = ()) -> tuple[str, object]:
+def spelled_out(written: str, value: object, own: Collection[str]) -> tuple[str, object]:
     """A key of a file, with its value."""
     name, negated = meaning(written, own)
     if not negated:

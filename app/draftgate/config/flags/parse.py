@@ -48,7 +48,7 @@ def takes_text(name: str) -> bool:
     return name in _OWN_TEXT or bool(is_text)
 
 
-def parse_flags(words: list[str], *, model_known: bool = False) -> dict[str, Any]:
+def parse_flags(words: list[str], *, model_known: bool) -> dict[str, Any]:
     """Options by snake-case name. The positional argument becomes `model`."""
     positional: list[str] = []
     flags: list[_Flag] = []

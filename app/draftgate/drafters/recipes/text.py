@@ -31,7 +31,7 @@ def overview(recipes: Iterable[Recipe]) -> str:
     return "\n".join(["With no published figures:", *lines, "", textwrap.fill(credit, _WIDTH)])
 
 
-def config(recipe: Recipe, copy: str | None = None) -> str:
+def config(recipe: Recipe, copy: str | None) -> str:
     """A config with every drafter, and the fastest as published selected. It may serve a `copy`."""
     model = copy or recipe.target
     where = f" as published for {recipe.hardware}" * recipe.is_measured

@@ -237,7 +237,7 @@ def _cut_short() -> ApiError:
 
 def _failed_twice() -> ApiError:
     message = (
-        "The engine failed twice while it held this request, which may be the cause. "
+        "The engine kept failing while it held this request, which may be the cause. "
         "It was not tried again."
     )
     return ApiError(502, "engine_failed_twice", message, headers=_NO_RETRY)
@@ -245,7 +245,7 @@ def _failed_twice() -> ApiError:
 
 def _quarantined(seconds: float) -> ApiError:
     message = (
-        f"The engine failed twice while it held this same request, so it is refused for another "
+        f"The engine kept failing while it held this same request, so it is refused for another "
         f"{seconds:.0f} s (quarantine_seconds). Change the request, or send it after that."
     )
     return ApiError(400, "request_quarantined", message, headers=_NO_RETRY)

@@ -12,6 +12,8 @@ from draftgate.supervisor.engine.process import EngineProcess
 _LINGER_SECONDS = 10
 # Ends the tries of a request that no round can convict.
 _MOST_FAILURES = 8
+# Beyond these, it may be the request itself that fills the disk or takes the descriptors.
+_EXCUSED_BY_THE_HOST = 3
 
 
 class Quarantined(Exception):
@@ -92,7 +94,9 @@ class Quarantine:
         if self._failure_is_noted or not (self._engine and self._engine.fault.done()):
             return
         self._failure_is_noted = True
-        culprit = None if self._engine.fault.result().by_host else self._find_culprit()
+        recurs = any(ticket.failures >= _EXCUSED_BY_THE_HOST for ticket in self._entered)
+        is_excused = self._engine.fault.result().by_host and not recurs
+        culprit = None if is_excused else self._find_culprit()
         for ticket in self._entered:
             ticket.convicted, ticket.failures = ticket.key == culprit, ticket.failures + 1
         self._entered.clear()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from draftgate.supervisor import changes
 from draftgate.supervisor.choice import Choice
-from draftgate.supervisor.commands import Adopt, Swap
+from draftgate.supervisor.commands import Adjust, Swap
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.reload.plan import ModelStep, ReloadPlan
 
@@ -60,8 +60,9 @@ async def _carry_out(fleet: Fleet, name: str, step: ModelStep) -> str | None:
         return await supervisor.send(
             Swap(serving.drafter, choice, step.wanted, step.devices)
         ).outcome()
+    length = None
     if step.action == "set_length":
-        length = model.drafters[model.drafter].num_speculative_tokens
-        assert length is not None
-        await changes.set_length(supervisor, length)
-    return await supervisor.send(Adopt(step.wanted)).outcome()
+        length = changes.live_length(
+            supervisor, model.drafters[model.drafter].num_speculative_tokens
+        )
+    return await supervisor.send(Adjust(length, resolved=step.wanted)).outcome()

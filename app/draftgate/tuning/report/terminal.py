@@ -70,7 +70,7 @@ def _figures(results: Results, arm: Arm, length: Length, overall: Estimate | Non
     ]
 
 
-def config_comment(name: str, winner: Recommendation, command: str = "tune") -> str:
+def config_comment(name: str, winner: Recommendation, command: str) -> str:
     """The head of the written config."""
     text = f"`draftgate {command}` selected {winner.drafter} for {name}. {winner.reason}"
     return "".join(
