@@ -23,6 +23,7 @@ fi
 install "$(pin torch)"
 install --no-deps --requirement requirements.lock
 install --no-deps --no-build-isolation --editable .
-# All of it, or every engine start would compile it again where bytecode is not written.
-# A few files are templates that do not compile.
-.venv/bin/python -m compileall -qq -j 0 .venv/lib app >/dev/null 2>&1 || true
+# Or every engine start would compile it again where bytecode is not written. Libraries' tests and
+# transformers' models are large, and seldom imported. A few files are templates, and fail.
+unused='site-packages/.*(/tests/|/testing/_internal/|/models/[^/]+/(modeling|modular)_)'
+.venv/bin/python -m compileall -qq -j 0 -x "$unused" .venv/lib app >/dev/null 2>&1 || true

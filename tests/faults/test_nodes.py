@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests import harness
@@ -45,6 +46,13 @@ def group(env=None, theirs=None, **both):
         leader.wait_ready(60)
         wait_for(lambda: follower.http.get("/health").is_success)
         yield leader, follower, flags
+
+
+def serves_with(node, drafter):
+    """A stand-in leader can swap between two heartbeats, before a follower has heard of it."""
+    with contextlib.suppress(ValueError, IndexError, OSError, psutil.Error):
+        return node.http.get("/health").is_success and launched(node)["drafter"] == drafter
+    return False
 
 
 def launched(gateway):
@@ -188,11 +196,9 @@ def test_a_swap_or_a_reload_reaches_the_followers_or_is_refused_with_the_remedy(
         said(follower, "Reload done")
         wait_for(lambda: leader.reload(config, dry_run=True).is_success)
         assert leader.reload(config).status_code == 200
-        wait_for(lambda: follower.http.get("/health").is_success)
-        assert launched(follower)["drafter"] == "second"
+        wait_for(lambda: serves_with(follower, "second"))
         assert leader.change("m", drafter="first").status_code == 200
-        wait_for(lambda: follower.http.get("/health").is_success)
-        assert launched(follower)["drafter"] == "first"
+        wait_for(lambda: serves_with(follower, "first"))
 
 
 def test_a_follower_that_fails_its_check_tells_the_leader():

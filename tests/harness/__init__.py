@@ -63,10 +63,11 @@ def probe(name, vllm, given=None, cwd=ROOT, **env):
 
 def wait_for(condition, timeout=30):
     """The condition's first true value."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout} s"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < timeout, f"still false after {timeout} s"
+        time.sleep(0.05 if waited < 2 else 0.1)
     return value
 
 
@@ -104,14 +105,23 @@ def torch_address(process):
     return next(m.addr for m in process.memory_maps(grouped=False) if "libtorch_cpu" in m.path)
 
 
+def _parsed(text):
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
 class Metrics:
     def __init__(self, text):
         self.text = text
-        self.samples = [s for f in text_string_to_metric_families(text) for s in f.samples]
+
+    @property
+    def samples(self):
+        return _parsed(self.text)
 
     def values(self, name, **labels):
         wanted = {key: str(value) for key, value in labels.items()}.items()
-        return [s.value for s in self.samples if s.name == name and wanted <= s.labels.items()]
+        # Tests poll, and parsing a whole page would cost more than the engine's work.
+        lines = re.findall(rf"^{re.escape(name)}[ {{].*\n", self.text, re.MULTILINE)
+        return [s.value for s in _parsed("".join(lines)) if wanted <= s.labels.items()]
 
     def get(self, name, **labels):
         """The sum of the matching samples, or None if there are none."""

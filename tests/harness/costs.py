@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-ENGINE_STARTS = 110
+ENGINE_STARTS = 96
 """The budget of a whole run. Before raising it, see whether a test can share an engine."""
 
 LOG = Path(".cache", "test-costs.tsv")

@@ -16,6 +16,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.core_client import AsyncMPClient
 from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
+from draftgate.engine import cpu
 from draftgate.engine.length.control import LengthControl
 from draftgate.engine.options import parse_options
 from draftgate.messages.launch import Launch, Speculation
@@ -59,4 +60,5 @@ def probe(
 
 
 if __name__ == "__main__":
+    cpu.inspect_models_in_place()
     print(json.dumps({name: probe(**case) for name, case in json.load(sys.stdin).items()}))

@@ -28,6 +28,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from draftgate.config.schema import Model
 from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
 from draftgate.drafters.plan import plan_drafter
+from draftgate.engine import cpu
 from draftgate.engine.length.control import LengthControl
 from draftgate.engine.options import parse_options
 from draftgate.messages.launch import Launch
@@ -206,6 +207,7 @@ def probe(entry, gpu="H100", worker=False, unbounded=False):
 
 
 if __name__ == "__main__":
+    cpu.inspect_models_in_place()
     if sys.argv[1:] == ["worker"]:
         config, lengths, gpu = pickle.load(sys.stdin.buffer)
         with pretend_gpu(gpu):

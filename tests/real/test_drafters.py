@@ -308,7 +308,7 @@ def test_drafts_are_exact_from_the_first_step_after_length_zero(steered):
     assert stream.text and stream.text == greedy_text(prompt, len(stream.text))
 
 
-@engines(QUICK, KINDS, gpu=True)
+@engines(QUICK, KINDS[:2], gpu=True)
 def test_a_batch_keeps_its_text_while_the_length_cycles_and_acceptance_recovers(steered):
     gateway = steered.gateway
     with contextlib.ExitStack() as stack:

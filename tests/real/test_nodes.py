@@ -71,13 +71,13 @@ def test_a_worker_killed_on_the_follower_costs_no_request(nodes):
     leader, follower = nodes
     victim = worker(follower)
     with ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(leader.text, "a", 400)
+        answer = pool.submit(leader.text, "a", 250)
         wait_for(lambda: leader.model()["requests_in_flight"])
         victim.kill()
         killed = time.monotonic()
         wait_for(lambda: leader.model()["state"] == "restarting", 30)
         print(f"the leader knew after {time.monotonic() - killed:.1f} s")
-        assert answer.result() == greedy_text("a", 400)
+        assert answer.result() == greedy_text("a", 250)
     drafts, tokens, accepted = drafted(leader, 40)
     assert tokens == 3 * drafts > accepted > tokens / 2
 

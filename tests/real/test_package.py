@@ -1,8 +1,11 @@
 """The package, installed with pip outside the checkout."""
 
 import json
+import shutil
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +17,15 @@ pytestmark = pytest.mark.package
 
 def run(*words):
     return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def borrow_bytecode(site):
+    """Compiling it all takes minutes. Python compiles again any file that differs from ours."""
+    ours = Path(sysconfig.get_path("purelib"))
+    for cache in ours.rglob("__pycache__"):
+        theirs = site / cache.relative_to(ours)
+        if theirs.parent.is_dir() and not theirs.exists():
+            shutil.copytree(cache, theirs)
 
 
 @pytest.mark.timeout(1800)
@@ -33,9 +45,11 @@ def test_the_wheel_and_the_git_url_install_and_serve(tmp_path):
 
     # pip chooses the packages, and uv puts them in place, which takes pip minutes.
     report = json.loads(run(*install, "--dry-run", "--report", "-", f"{wheel}[cpu]"))
-    chosen = {item["metadata"]["name"].lower(): item["metadata"] for item in report["install"]}
-    pins = [f"{name}=={package['version']}" for name, package in chosen.items() if name != "torch"]
-    run(*install, "--no-deps", f"torch=={chosen['torch']['version']}")
+    chosen = {item["metadata"]["name"].lower(): item for item in report["install"]}
+    pins = [
+        f"{name}=={item['metadata']['version']}" for name, item in chosen.items() if name != "torch"
+    ]
+    pins.append(f"torch @ {chosen['torch']['download_info']['url']}")  # Only pip knows where.
     run(
         sys.executable,
         "-m",
@@ -48,7 +62,7 @@ def test_the_wheel_and_the_git_url_install_and_serve(tmp_path):
         *pins,
     )
     config = {"models": {"m": {"model": target, "drafter": "ngram", "engine": ENGINE}}}
-    # Compiling all of torch and vLLM takes minutes, so the start compiles the part that it needs.
+    borrow_bytecode(next(tmp_path.glob("venv/lib/*/site-packages")))
     env = {"PYTHONDONTWRITEBYTECODE": "", **COLD}
     with serve(config, command=(command, "serve"), env=env) as gateway:
         assert gateway.http.get("/").is_success

@@ -6,6 +6,7 @@ A gateway needs no stub: the test's own process asks for it, and adopts it.
 There is a server for each set of variables, since libraries read some as they are imported.
 """
 
+import atexit
 import contextlib
 import fcntl
 import gc
@@ -19,6 +20,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -196,7 +198,17 @@ def _become(order, streams):
         sys.path.insert(0, str(Path(__file__).parents[3]))
     if site := os.environ.get("TEST_SITE"):
         runpy.run_path(site)
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    if not order.get("adopted"):
+        # Taking torch and vLLM apart, object by object, would cost as much as the start.
+        threading._shutdown()
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ def enable() -> None:
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     _prepare_once(interpreter)
+    _remember_types(interpreter)
 
 
 def _prepare_once(interpreter: ModuleType) -> None:
@@ -46,6 +47,18 @@ def _prepare_once(interpreter: ModuleType) -> None:
         return SimpleNamespace(restore=lambda: None)
 
     vars(interpreter)["_patch_lang"] = rewrite_once
+
+
+def _remember_types(interpreter: ModuleType) -> None:
+    """It builds its table of numpy's types anew for each operation."""
+    look_up, known = interpreter._get_np_dtype, dict[str, Any]()
+
+    def look_up_once(kind: Any) -> Any:
+        if (name := kind.scalar.name) not in known:
+            known[name] = look_up(kind)
+        return known[name]
+
+    vars(interpreter)["_get_np_dtype"] = look_up_once
 
 
 def _keep_conditions_boolean(interpreter: ModuleType) -> None:
