@@ -9,6 +9,7 @@ import json
 import pkgutil
 import textwrap
 from types import SimpleNamespace
+from unittest import mock
 
 import draftgate.engine
 from draftgate.engine.patches import hooks, table
@@ -62,6 +63,20 @@ def report_reaches_a_wrapped_output():
     return hasattr(inner.req_ids, "report")
 
 
+def late_interaction_reaches_the_engine():
+    """What the engine's pooler is told of a flag that vLLM's parser gives only to the app."""
+    from draftgate.engine import options, server
+
+    args = options.parse_options(".", {"enable_flash_late_interaction": False})
+    stop = {"autospec": True, "side_effect": InterruptedError}
+    with (
+        mock.patch.object(server.AsyncEngineArgs, "create_engine_config", **stop) as create,
+        contextlib.suppress(InterruptedError),
+    ):
+        server._start_engine(args, None, None, False)
+    return create.call_args.args[0].pooler_config.enable_flash_late_interaction
+
+
 if __name__ == "__main__":
     hooks.install()
     for module in pkgutil.walk_packages(draftgate.engine.__path__, "draftgate.engine."):
@@ -79,6 +94,7 @@ if __name__ == "__main__":
         "missing": list(missing(ROWS)),
         "made up": list(missing(made_up)),
         "responses": effort_of_a_response(),
+        "late interaction": late_interaction_reaches_the_engine(),
         "wrapped": report_reaches_a_wrapped_output(),
     }
     print(json.dumps(found))

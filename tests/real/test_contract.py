@@ -54,6 +54,10 @@ def test_a_captured_response_request_becomes_a_chat_request_with_its_effort(foun
     assert refused is None
 
 
+def test_turning_flash_late_interaction_off_reaches_the_engine(found):
+    assert found["late interaction"] is False
+
+
 def test_a_workers_report_is_attached_to_a_wrapped_output_too(found):
     assert found["wrapped"]
 

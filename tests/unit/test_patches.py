@@ -6,12 +6,13 @@ import importlib
 import itertools
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import draftgate
 from draftgate.config.vllm import facts, versions
-from draftgate.engine.patches import apply, hooks
+from draftgate.engine.patches import apply, drafter_switch, hooks
 from draftgate.engine.patches.table import PATCHES, Patch
 from draftgate.messages.variables import FOLDER_VARIABLE
 from scripts.facts import ROOT, rewritten
@@ -82,6 +83,23 @@ def test_a_patch_that_fails_or_is_missed_warns_and_the_import_goes_on(
 ):
     warning = f"the patch p failed: {cause}. Without it, it is worse"
     assert outcome(module, change, **fields) == ("failed", [warning])
+
+
+@pytest.mark.parametrize(
+    ("method", "can_skip"), [("eagle3", True), ("single_forward", False), ("double_forward", False)]
+)
+def test_a_drafter_that_also_prepares_the_targets_step_is_never_skipped(
+    monkeypatch, method, can_skip
+):
+    monkeypatch.setattr(drafter_switch, "_keeps_cache", lambda _: True)
+    runner = SimpleNamespace(
+        speculator=SimpleNamespace(propose=lambda input_batch: None),
+        speculative_config=SimpleNamespace(method=method),
+        req_states=SimpleNamespace(draft_tokens=None),
+        device=SimpleNamespace(type="cpu"),
+    )
+    drafter_switch._fit_v2(runner)
+    assert isinstance(runner.speculator.propose, drafter_switch.Switch) == can_skip
 
 
 def test_the_table_has_every_patch_that_the_source_applies_and_no_other():

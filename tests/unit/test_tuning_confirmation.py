@@ -120,6 +120,17 @@ def test_the_canarys_warning_is_reported_only_if_it_outlasts_the_prompts(tune, m
     assert (HEADLINE in tune({"a": 230}).results.arm("a").notes) == lasts
 
 
+def test_a_drafter_that_changes_the_output_is_ruled_out_however_fast_it_is(tune, monkeypatch):
+    async def generate(engine, body, *, logprobs):
+        token = 1 if engine.drafter == "none" else 2
+        return Output(tokens=[token], text="x", finish="length", top_logprobs=[{1: 0.0, 2: -9.0}])
+
+    monkeypatch.setattr(Engine, "generate", generate)
+    run = tune({"a": 230})
+    assert run.status == 0 and "a failed the output check" in run.out
+    assert run.results.recommendation.drafter == run.written["drafter"] == "none"
+
+
 def test_auto_is_confirmed_with_only_the_candidates_that_won(tune):
     run = tune({"a": 230}, swept={"a": SWEPT["a"] | {"auto": 210}})
     assert run.started[-1] == ("a", run.written)
