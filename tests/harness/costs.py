@@ -11,8 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-ENGINE_STARTS = 96
-"""The budget of a whole run. Before raising it, see whether a test can share an engine."""
+ENGINE_STARTS = 98
+"""The budget of a whole run. Before raising it, see whether a test can share an engine.
+
+It has a few to spare, since `tune` and `train` start one more where a drafter happens to win.
+"""
 
 LOG = Path(".cache", "test-costs.tsv")
 _PR_SET_CHILD_SUBREAPER = 36

@@ -50,6 +50,9 @@ class Engine:
     async def generate(self, body, *, logprobs):
         return Output(tokens=[1], text="x", finish="length", top_logprobs=[{1: 0.0}])
 
+    async def spell(self, tokens):
+        return str(tokens)
+
     async def time(self, body):
         return Timing(first_token=0.01, end=100 / self.speed(self.length), tokens=100)
 
