@@ -9,13 +9,14 @@ from draftgate.config.flags.refused import HARMLESS, REFUSED
 from draftgate.config.nodes import BACKENDS, OTHER_FRONTS
 from draftgate.config.schema import Drafter, Model, Server
 from draftgate.config.vllm.facts import Facts, Value, known
+from draftgate.host.installed import minor_version
 
 CHART = Path(__file__).parents[1] / "helm" / "draftgate"
 OPTIONS, SCHEMA = CHART / "files" / "options.json", CHART / "values.schema.json"
 
 
 def options() -> dict[str, Any]:
-    versions = {facts.version.rpartition(".")[0]: _spellings(facts) for facts in known()}
+    versions = {minor_version(facts.version): _spellings(facts) for facts in known()}
     nodes = {"backends": list(BACKENDS), "otherFronts": list(OTHER_FRONTS)}
     return {"refused": REFUSED, "harmless": HARMLESS, "nodes": nodes, "versions": versions}
 

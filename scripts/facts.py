@@ -8,6 +8,7 @@ from pathlib import Path
 
 from draftgate.config.vllm.versions import NAMES, NEWEST, SUPPORTED
 from draftgate.engine.patches.table import PATCHES
+from draftgate.messages.variables import INTERPRETER_VARIABLE
 from scripts import rigs
 
 ROOT = Path(__file__).parents[1]
@@ -36,7 +37,7 @@ def rewritten() -> dict[Path, str]:
 def main() -> None:
     rigs.build_all()
     for version in SUPPORTED:
-        env = os.environ | rigs.environment(version) | {"DRAFTGATE_TRITON_INTERPRETER": "1"}
+        env = os.environ | rigs.environment(version) | {INTERPRETER_VARIABLE: "1"}
         subprocess.run([sys.executable, "-m", "scripts.vllm_facts"], env=env, cwd=ROOT, check=True)
     # A new process, which reads the facts that were just written.
     subprocess.run([sys.executable, "-m", "scripts.chart_facts"], cwd=ROOT, check=True)

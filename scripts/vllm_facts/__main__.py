@@ -14,6 +14,7 @@ from typing import Any
 from draftgate.config.vllm.facts import FOLDER
 from draftgate.engine import cpu
 from draftgate.engine.patches import hooks
+from draftgate.host.installed import minor_version
 
 
 def gather() -> dict[str, Any]:
@@ -59,7 +60,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.vllm_facts", description=__doc__)
     parser.add_argument("--folder", type=Path, default=FOLDER, help="Default: the package's own.")
     folder, facts = parser.parse_args().folder, gather()
-    file = folder / f"{facts['version'].rpartition('.')[0]}.json"
+    file = folder / f"{minor_version(facts['version'])}.json"
     file.write_text(as_text(facts) + "\n")
     print(f"Wrote {file}")
 

@@ -37,7 +37,8 @@ def serve(*args, models=None, server=None, env=None, wait="ready", verify=True, 
     """A gateway before stand-in engines. `settings` are those of its one model, `m`."""
     config = {"server": server or {}, "models": models or {"m": model(**settings)}}
     # aiohttp reads the system's certificates on import: a third of what a stand-in's start costs.
-    env = {"SSL_CERT_FILE": os.devnull, **(env or {})}
+    if "TEST_RUN_FOLDER" in os.environ:  # A benchmark's gateway must be as a user's.
+        env = {"SSL_CERT_FILE": os.devnull, **(env or {})}
     return harness.serve(config, *args, env=env, wait=wait, command=COMMAND, verify=verify)
 
 
