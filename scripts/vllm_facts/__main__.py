@@ -35,7 +35,6 @@ def gather() -> dict[str, Any]:
         "methods": speculation.methods(),
         "keys": speculation.keys(),
         "refusals": refusals,
-        "refused_sampling": speculation.refused_sampling(),
         "drafters": architectures.drafters(),
         "speculators": architectures.speculators(),
         "carriers": architectures.carriers(),

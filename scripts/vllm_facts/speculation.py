@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from vllm import SamplingParams
 from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
 from vllm.config.speculative import SpeculativeMethod
 
@@ -109,15 +108,3 @@ def _refusal(target: Any, settings: dict[str, Any]) -> str | None:
     except TypeError as error:
         return str(error)
     return None
-
-
-def refused_sampling() -> list[str]:
-    """The fields of a request that get a 400 whenever there is a drafter."""
-    validate = getattr(SamplingParams, "_validate_spec_decode", lambda *_: None)
-    refused = []
-    for name, value in {"min_p": 0.1, "logit_bias": {1: 1.0}, "min_tokens": 1, "seed": 1}.items():
-        try:
-            validate(SamplingParams(**{name: value}), object())
-        except Exception:
-            refused.append(name)
-    return sorted(refused)

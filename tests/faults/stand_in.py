@@ -12,6 +12,7 @@ import sys
 import time
 from pathlib import Path
 
+import msgspec
 import uvloop
 from aiohttp import web
 
@@ -20,8 +21,23 @@ options, speculation = launch["options"], launch["speculation"]
 options |= options.pop("additional_config", {})
 counters = dict.fromkeys(["output_tokens", "drafts", "draft_tokens", "accepted_tokens"], 0)
 state = {"progress": 0, "unfinished_requests": 0, "dead": False, "sleeping": False}
-adapters = dict(each.split("=") for each in options.get("lora_modules", ()) if "=" in each)
-stored = set()
+names, stored = [launch["name"]], []
+
+
+def weights_in(folder):
+    """A checkpoint here is a folder with one word in a file."""
+    file = Path(folder or "/nowhere", "weights.txt")
+    return file.read_text() if file.exists() else folder
+
+
+modules = (each.split("=") for each in options.get("lora_modules", ()) if "=" in each)
+adapters = {name: weights_in(path) for name, path in modules}
+loaded = {
+    "target": weights_in(launch["model"]),
+    "head": speculation and weights_in(speculation["vllm_config"].get("model")),
+    "template": "chat_template" in options and Path(options["chat_template"]).read_text(),
+    "drafter": launch["drafter"],
+}
 length = {"setting": 0, "current": 0, "candidates": []}
 if speculation:
     length.update(setting=speculation["length"], candidates=speculation["candidates"])
@@ -35,7 +51,7 @@ def chunk(text):
     """As large as one of vLLM's."""
     choice = {"index": 0, "text": text, "logprobs": None, "finish_reason": None, "token_ids": None}
     head = {"id": "cmpl-" + "0" * 32, "object": "text_completion", "created": 1700000000}
-    return {**head, "model": launch["served_names"][0], "choices": [choice]}
+    return {**head, "model": names[0], "choices": [choice]}
 
 
 def note(path, word):
@@ -79,6 +95,9 @@ async def misbehave(act, seconds):
 
 async def answer(request, body):
     act, delay = body.get("act"), body.get("delay", 0)
+    if (model := body.get("model") or names[0]) not in (*adapters, *names):
+        return web.json_response({"error": {"message": "no such model", "code": 404}}, status=404)
+    who = loaded | {"adapter": adapters.get(model), "model": names[0], "length": length["setting"]}
     if "tries" in body and note(body["tries"], "try") > body.get("times", 99):
         act = None
     while "until" in body and not Path(body["until"]).exists():
@@ -93,6 +112,8 @@ async def answer(request, body):
             return web.json_response(error, status=500)
         for _ in range(body.get("max_tokens", 1)):
             await step(delay, body.get("accepts"))
+        if act == "who":
+            return web.json_response(who)
         headers = {name.lower(): value for name, value in request.headers.items()}
         seen = {"body": body, "headers": headers, "options": options}
         if "size" in body:
@@ -120,7 +141,8 @@ async def generate(request):
     if request.content_type == "multipart/form-data":
         return described(request, type=request.content_type, size=len(await request.read()))
     body = await request.json()
-    stored.add(str(body.get("request_id")))
+    if request.path == "/v1/responses" and "request_id" in body:
+        stored.append((body["request_id"], b"x" * body.get("stored_size", 1)))
     # As in vLLM, an answer that only waits for its reader is finished.
     holds = "size" not in body
     state["unfinished_requests"] += holds
@@ -131,14 +153,27 @@ async def generate(request):
 
 
 def described(request, **more):
-    return web.json_response(
-        {"model": launch["served_names"][0], "target": request.raw_path} | more
-    )
+    return web.json_response({"model": names[0], "target": request.raw_path} | more)
 
 
 async def abilities(request):
     routes = options.get("routes") or json.loads(os.environ["STAND_IN_ROUTES"])
-    return web.json_response({"tasks": options.get("tasks", ["generate"]), "routes": routes})
+    return web.json_response(
+        {"tasks": options.get("tasks", ["generate"]), "routes": routes, "stores_responses": True}
+    )
+
+
+async def set_names(request):
+    names[:] = await request.json()
+    return web.Response(status=204)
+
+
+async def responses(request):
+    if request.method == "PUT":
+        stored.extend(msgspec.msgpack.decode(await request.read()))
+        return web.json_response(len(stored))
+    changes = {"version": len(stored), "records": stored[int(request.query["since"]) :]}
+    return web.Response(body=msgspec.msgpack.encode(changes))
 
 
 async def control(request):
@@ -149,17 +184,19 @@ async def control(request):
 
 async def change_adapter(request):
     body = await request.json()
-    if "lora_path" not in body:
+    if body["lora_name"] in names:
+        raise web.HTTPBadRequest
+    if "lora_path" not in body and body["lora_name"] in adapters:
         del adapters[body["lora_name"]]
-    elif Path(body["lora_path"]).exists():
-        adapters[body["lora_name"]] = body["lora_path"]
+    elif "lora_path" in body and Path(body["lora_path"]).exists():
+        adapters[body["lora_name"]] = weights_in(body["lora_path"])
     else:
         raise web.HTTPNotFound
     return web.Response(text="Success")
 
 
 async def find_response(request):
-    if request.match_info["id"] not in stored:
+    if request.match_info["id"] not in dict(stored):
         raise web.HTTPNotFound
     return described(request)
 
@@ -177,7 +214,8 @@ async def set_length(request):
 
 
 async def metrics(request):
-    running = f'vllm:num_requests_running{{engine="0"}} {state["unfinished_requests"]}\n'
+    labels = f'engine="0",model_name={json.dumps(launch["name"], ensure_ascii=False)}'
+    running = f"vllm:num_requests_running{{{labels}}} {state['unfinished_requests']}\n"
     return web.Response(text="# TYPE vllm:num_requests_running gauge\n" + running)
 
 
@@ -199,6 +237,8 @@ def start():
         print(line)
     for _ in range(options.get("chatter", 0)):
         print("x" * 99)
+    if "broken" in (*loaded.values(), *adapters.values()):
+        sys.exit("ValueError: bad weights")
     if "fail_if" in options and Path(options["fail_if"]).exists():
         cause = options.get("fail_with", "ValueError: bad weights")
         sys.exit(f"(EngineCore pid=7) ERROR 01-01 00:00:00 [core.py:1] {cause}")
@@ -208,6 +248,8 @@ start()
 app = web.Application(client_max_size=2**30)
 app.router.add_get("/draftgate/stats", stats)
 app.router.add_put("/draftgate/length", set_length)
+app.router.add_put("/draftgate/names", set_names)
+app.router.add_route("*", "/draftgate/responses", responses)
 app.router.add_get("/metrics", metrics)
 app.router.add_get("/draftgate/abilities", abilities)
 app.router.add_route("*", "/{_:load|sleep|wake_up|reset_prefix_cache}", control)

@@ -1,13 +1,12 @@
 """A changed config file, applied to a running server."""
 
-import os
 import signal
 
 import pytest
 
 from tests import harness
 from tests.faults.support import COMMAND, DRAFTERS, TARGET, ask, code, in_flight, model, serve
-from tests.harness import wait_for
+from tests.harness import ROOT, wait_for
 
 START = {"a": model(drafters=DRAFTERS, drafter="second"), "b": model()}
 
@@ -50,19 +49,23 @@ def with_a(**settings):
 
 
 def test_a_new_model_starts_and_a_removed_one_drains(gateway, tmp_path):
-    wanted, before = {"models": {"a": START["a"], "c": model()}}, engines(gateway)
+    wanted, before = (
+        {"models": {"a": START["a"], "c": model(model=str(ROOT / "docs"))}},
+        engines(gateway),
+    )
     plan = gateway.reload(wanted, dry_run=True)
     assert actions(plan) == {"a": "keep", "b": "stop", "c": "start"}
     assert engines(gateway) == before and ask(gateway, model="b").is_success
     with in_flight(gateway, model="b", until=str(tmp_path / "go")) as [running]:
         assert gateway.reload(wanted, wait=False).status_code == 202
-        wait_for(lambda: ask(gateway, model="b").status_code == 404)
+        wait_for(lambda: gateway.model("b")["state"] == "draining")
         assert code(gateway.reload(wanted)) == (409, "busy")
         (tmp_path / "go").touch()
         assert running.result().is_success
     wait_for(
         lambda: gateway.admin("/admin/models", "GET").json()["last_reload"]["outcome"] == "done"
     )
+    assert code(ask(gateway, model="b")) == (404, "model_not_found")
     assert ask(gateway, model="c").json()["model"] == "c"
     assert len(engines(gateway)) == 2 and len(engines(gateway) & before) == 1
     assert gateway.metrics().values("draftgate_engine_up") == [1, 1]
@@ -80,14 +83,14 @@ def test_a_changed_model_swaps_with_its_requests_held(gateway, tmp_path):
     wait_for(lambda: ask(gateway, model="too").is_success)
 
 
-def test_a_model_that_fails_rolls_back_and_the_rest_is_applied(gateway):
+def test_a_model_that_fails_takes_the_whole_reload_back(gateway):
     wanted = with_a(engine={"fail_if": "/"}, aliases=["too"])
     wanted["models"] |= {"bad": model(engine={"fail_if": "/"}), "good": model()}
     response = gateway.reload(wanted)
     assert code(response) == (502, "reload_failed") and response.text.count("bad weights") == 2
     assert "fail_if" not in ask(gateway, model="a", act="echo").json()["options"]
     names = [card["id"] for card in gateway.http.get("/v1/models").json()["data"]]
-    assert (names, worked(gateway)) == (["a", "b", "good"], 0)
+    assert (names, worked(gateway)) == (["a", "b"], 0)
     assert actions(gateway.reload(wanted, dry_run=True))["a"] == "swap"
 
 
@@ -144,20 +147,6 @@ def test_sighup_reads_the_keys_again(gateway, keys):
     wait_for(lambda: gateway.admin("/admin/reload", dry_run=True).is_success)
 
 
-def test_weights_that_were_replaced_in_their_folder_are_loaded(tmp_path):
-    (weights := tmp_path / "model.safetensors").touch()
-    config = {"models": {"m": {"model": str(tmp_path)}}}
-    with serve(**config) as gateway:
-        assert actions(gateway.reload(config)) == {"m": "keep"}
-        os.utime(weights, (1, 1))
-        assert gateway.reload(config).json()["models"][0]["changed"] == ["weights"]
-        assert actions(gateway.reload(config)) == {"m": "keep"}
-
-        response = gateway.reload({"models": {"other": model(engine={"fail_if": "/"})}})
-        assert code(response) == (502, "reload_failed")
-        assert ask(gateway).json()["model"] == "m", "the last model is brought back"
-
-
 def test_a_model_keeps_its_gpu_when_others_come_and_go():
     def gpus(name):
         return ask(gateway, model=name, act="echo").json()["options"].get("device_ids")
@@ -199,3 +188,13 @@ def test_what_a_flag_overrules_in_the_file_is_named():
         answer = gateway.reload({"models": START}).json()
         assert answer["overruled"] == ["models.a.drafter", "models.b"]
         wait_for(lambda: "beat these in the file: models.a.drafter" in gateway.log)
+
+
+def test_a_reload_that_adds_the_first_key_keeps_it_from_the_engine():
+    flat = {"model": TARGET}
+    with harness.serve(flat, command=COMMAND, env={"DRAFTGATE_ADMIN_KEY": ""}) as gateway:
+        gateway.rewrite(flat | {"api_key": "k"})
+        gateway.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: ask(gateway).status_code == 401)
+        seen = ask(gateway, act="echo", headers={"Authorization": "Bearer k"}).json()["headers"]
+        assert "authorization" not in seen

@@ -6,7 +6,7 @@ import pytest
 
 from draftgate.config.vllm.facts import known
 from draftgate.gateway.relay.routes import CONTROL_PATHS
-from tests.faults.support import DRAFTERS, ask, code, in_flight, model, serve, wait_state
+from tests.faults.support import DRAFTERS, TARGET, ask, code, in_flight, model, serve, wait_state
 from tests.harness import wait_for
 from tests.harness.routes import is_classed
 
@@ -17,7 +17,9 @@ FORM = {"files": {"file": ("a.wav", b"\r\n--\xff" * 1000)}}
 @pytest.fixture(scope="module")
 def gateway():
     models = {
-        "m": model(drafters=DRAFTERS, stall_timeout=0.5, engine={"lora_modules": ["sql=/"]}),
+        "m": model(
+            drafters=DRAFTERS, stall_timeout=0.5, engine={"lora_modules": [f"sql={TARGET}"]}
+        ),
         "plain": model(),
         "embedder": model(engine=EMBEDS),
     }
@@ -65,9 +67,13 @@ def test_a_route_that_a_model_lacks_gets_what_it_offers(gateway):
     assert (entry["tasks"], entry["routes"]) == (["embed"], ["/v1/embeddings", "/pooling", "/load"])
 
 
-def test_a_route_that_kills_with_a_drafter_is_refused_only_with_one(gateway):
-    assert code(ask(gateway, "/generative_scoring", model="m")) == (400, "route_needs_no_drafter")
-    assert ask(gateway, "/generative_scoring", model="plain").is_success
+def test_the_limits_see_the_n_of_a_request_for_tokens(gateway):
+    refused = ask(gateway, "/inference/v1/generate", model="m", sampling_params={"n": 3})
+    assert code(refused) == (400, "n_too_large")
+
+
+def test_a_sleep_that_would_discard_the_weights_is_refused(gateway):
+    assert code(gateway.admin("/sleep", model="m", level=2)) == (400, "invalid_request")
 
 
 @pytest.mark.parametrize(
@@ -126,13 +132,12 @@ def test_a_sleeping_engine_is_not_a_stalled_one(gateway):
     assert gateway.model("m")["restarts"] == before
 
 
-def test_an_engine_can_be_woken_with_a_full_queue_and_while_a_swap_waits_for_it():
+def test_a_sleeping_engine_is_swapped_stays_asleep_and_can_be_woken_with_a_full_queue():
     with serve(max_queued_requests=1, drafters=DRAFTERS) as gateway:
         assert gateway.admin("/sleep").is_success
         with in_flight(gateway) as [waiting]:
             assert code(ask(gateway)) == (503, "queue_full")
-            assert gateway.change("m", wait=False, drafter="none").status_code == 202
-            wait_state(gateway, "draining")
+            assert gateway.change("m", drafter="none").json()["sleeping"] and not waiting.done()
             assert gateway.admin("/wake_up").is_success
             assert waiting.result().is_success
         assert wait_state(gateway, "ready")["drafter"] == "none"
@@ -169,3 +174,7 @@ def test_an_adapter_is_routed_by_its_name_and_outlives_its_engine(gateway, tmp_p
     tmp_path.rmdir()
     assert gateway.change("m", drafter="first").is_success
     wait_for(lambda: "the adapter 'new'" in str(wait_state(gateway, "ready")["warnings"]))
+    assert code(ask(gateway, model="new")) == (404, "model_not_found")
+    assert "new" not in [card["id"] for card in gateway.http.get("/v1/models").json()["data"]]
+    assert gateway.admin("/v1/unload_lora_adapter", json={"lora_name": "new"}).is_success
+    assert "the adapter 'new'" not in str(gateway.model("m")["warnings"])

@@ -50,15 +50,24 @@ def test_an_engine_that_dies_on_its_first_request_never_turns_ready():
         assert "ready in" not in gateway.log
 
 
-def test_one_failed_model_leaves_the_other_serving():
-    with serve(models={"bad": model(engine={"fail_if": "/"}), "good": model()}) as gateway:
+def test_one_failed_model_leaves_the_other_serving_and_the_server_ready_only_once_it_has_started(tmp_path):
+    (broken := tmp_path / "broken").touch()
+    models = {"bad": model(engine={"fail_if": str(broken)}, max_restarts=0), "good": model()}
+    with serve(models=models, wait="listening") as gateway:
+        wait_for(lambda: gateway.http.get("/health").is_success)
+        assert code(gateway.http.get("/ready")) == (503, "not_ready")
         assert ask(gateway, model="good").is_success
         assert code(ask(gateway, model="bad")) == (503, "model_failed")
         assert code(ask(gateway)) == (400, "model_required")
-        assert gateway.http.get("/health").is_success
         assert gateway.http.get("/ready?model=bad").status_code == 503
         assert gateway.http.get("/ready?model=good").status_code == 200
         assert gateway.metrics().get("draftgate_engine_up", model_name="bad") == 0
+
+        broken.unlink()
+        assert gateway.change("bad", drafter="none").is_success
+        broken.touch()
+        ask(gateway, model="bad", act="crash")
+        assert gateway.model("bad")["state"] == "failed" and gateway.http.get("/ready").is_success
 
 
 def test_models_get_separate_gpus_and_those_that_share_one_start_in_turn(tmp_path):

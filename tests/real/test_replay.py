@@ -6,10 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 import yaml
-from safetensors.numpy import save_file
 
 from draftgate.config.files import Document
 from draftgate.config.validate import validate
@@ -19,7 +17,7 @@ from draftgate.prompts.sample import audience_of, load_sample
 from draftgate.tuning.results import read_results
 from tests.harness import ADMIN_KEY, environment, serve, wait_for
 from tests.tiny import ALPHABET, Pair, greedy_text
-from tests.tiny.weights import CONSTANT, HIDDEN
+from tests.tiny.adapters import stuttering_adapter
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
@@ -75,20 +73,6 @@ REQUESTS = {
     ),
     10: ("responses", {"input": "Hello", "max_output_tokens": 10, "model": "stutter"}),
 }
-
-
-def stuttering_adapter(folder):
-    """Its first layer's attention always writes the place of `a`, so it answers only `b`."""
-    tensors = {}
-    for module, reads, writes, size in (("v_proj", CONSTANT, 0, 1), ("o_proj", 0, 0, 20)):
-        a, b = np.zeros((8, HIDDEN), np.float32), np.zeros((HIDDEN, 8), np.float32)
-        a[0, reads], b[writes, 0] = 1, size
-        name = f"base_model.model.model.layers.0.self_attn.{module}"
-        tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
-    save_file(tensors, folder / "adapter_model.safetensors")
-    config = {"r": 8, "lora_alpha": 8, "target_modules": ["v_proj", "o_proj"], "peft_type": "LORA"}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return folder
 
 
 def tune(folder, config, *flags):

@@ -16,8 +16,8 @@ from draftgate.messages.launch import ABILITIES_ROUTE
 from tests.harness import ROOT, serve, wait_for
 from tests.harness.published import download
 from tests.harness.routes import is_classed
-from tests.real.test_replay import stuttering_adapter
 from tests.tiny import Pair, greedy_text
+from tests.tiny.adapters import stuttering_adapter
 from tests.tiny.pairs import ONE_THREAD
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
@@ -163,7 +163,7 @@ def test_an_adapter_that_was_loaded_is_back_after_a_swap(gateway, tmp_path):
     assert gateway.admin("/v1/load_lora_adapter", json=body, model="chat").is_success
     assert gateway.text("abc", 4, model="stutter") == "bbbb"
     scoring = {"model": "chat", "query": "a", "items": ["b"], "label_token_ids": [99, 100]}
-    assert "kill an engine" in gateway.http.post("/generative_scoring", json=scoring).text
+    assert post(gateway, "/generative_scoring", **scoring)["data"][0]["score"] > 0.99
     assert gateway.change("chat", drafter="none").is_success
     assert gateway.text("abc", 4, model="stutter") == "bbbb"
     assert gateway.http.get("/v1/models/stutter").json()["parent"] == "chat"

@@ -38,7 +38,7 @@ def run(tmp_path_factory):
     config = {"models": {"team/tiny": model, "other": {"model": str(checkpoint("soft_target"))}}}
     (folder / "config.yaml").write_text(yaml.safe_dump(config))
     (folder / "config.yaml").chmod(0o600)
-    # vLLM 0.32 refuses these beside a drafter.
+    # Unpatched, vLLM 0.32 refuses these beside a drafter.
     rows = ({"prompt": text, "min_p": 0.1, "logit_bias": {"0": 1}} for text in [*PROMPTS, TOO_LONG])
     (folder / "prompts.txt").write_text("\n".join(map(json.dumps, rows)))
     words = (
@@ -141,13 +141,8 @@ def test_a_prompt_that_does_not_fit_is_left_out_by_name(run):
     assert "1 of 5 prompts are left out, such as line 5" in run.second.stdout
 
 
-def test_settings_that_vllm_refuses_beside_a_drafter_are_left_out_for_every_arm(run, confirmed):
-    for words in ("5 of the prompts set min_p", "set logit_bias", "_config sets min_p"):
-        assert words in run.second.stdout
+def test_it_says_what_it_has_read(run):
     assert "Read 5 prompts in prompts.txt, from `prompt`. The first, at line 1" in run.progress
-    model = yaml.safe_load((confirmed.out / "draftgate.yaml").read_text())["models"]["team/tiny"]
-    engines = model["engine"], model["drafters"]["eagle"]["engine"]
-    assert [engine["override_generation_config"]["min_p"] for engine in engines] == [0.1, 0]
 
 
 def test_the_results_name_the_software_and_the_options_that_differ(run):

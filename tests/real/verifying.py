@@ -9,7 +9,14 @@ from draftgate.prompts.sample import load_sample
 from tests.harness import ADMIN_KEY
 
 PROMPTS = "one a\ntwo n\n"
-SCENARIOS = ["alone", "concurrent", "warm prefix cache", "stop strings", "JSON schema"]
+SCENARIOS = [
+    "alone",
+    "concurrent",
+    "warm prefix cache",
+    "stop strings",
+    "JSON schema",
+    "seeded sampling",
+]
 MAX_TOKENS = 16
 SCOPE = verification.Scope(streams=2, max_tokens=MAX_TOKENS, seconds=20)
 TOLERANCE = 0
@@ -46,5 +53,5 @@ def assert_passed_while_drafting(found):
     for scenario in found["scenarios"]:
         # A note would say that nothing was drafted, or that the cache was never hit.
         assert (scenario["differences"], scenario["note"]) == ([], None)
-    alone, concurrent, _, stopped, _ = (s["tokens_compared"] for s in found["scenarios"])
-    assert 0 < stopped <= alone == concurrent == 2 * MAX_TOKENS
+    alone, concurrent, _, stopped, _, seeded = (s["tokens_compared"] for s in found["scenarios"])
+    assert 0 < stopped <= alone == concurrent == seeded == 2 * MAX_TOKENS

@@ -13,8 +13,8 @@ from draftgate.engine import failures
 from draftgate.errors import ConfigError
 from draftgate.messages.failures import Failure
 from draftgate.messages.variables import FOLDER_VARIABLE
-from draftgate.supervisor.choice import Choice
 from draftgate.supervisor.engine import diagnosis
+from draftgate.supervisor.setup import Choice
 from tests.tiny import FIVE
 
 

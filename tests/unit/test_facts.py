@@ -209,25 +209,6 @@ def test_mtp_layers_that_the_quantiser_skipped_unsaid_are_a_warning(
     assert "loads them as quantised" in only(found, "warning") if warns else not found.findings
 
 
-@pytest.mark.parametrize(
-    ("version", "flags", "fails"),
-    [
-        ("0.32.0", "--drafter ngram", True),
-        ("0.32.0", "--drafter ngram --generation-config target", True),
-        ("0.32.0", "--drafter ngram --generation-config vllm", False),
-        ("0.32.0", "--drafter ngram --override-generation-config.min_p 0", False),
-        ("0.32.0", "--drafter ngram --generation-config vllm --override-gen.min_p 0.1", True),
-        ("0.32.0", "", False),
-        ("0.35.0", "--drafter ngram", False),
-    ],
-)
-def test_a_default_min_p_is_named_before_loading(install, check, tmp_path, version, flags, fails):
-    install(version)
-    (tmp_path / "target/generation_config.json").write_text('{"min_p": 0.05}')
-    status, said = check(f"target {flags}")
-    assert (status, "sets min_p" in said) == (fails, fails)
-
-
 def test_modelopts_own_file_and_fused_experts_are_read(tmp_path):
     target = write(tmp_path / "q", WITH_MTP)
     (tmp_path / "q/hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')

@@ -10,12 +10,12 @@ from draftgate.config.schema import Model, Server
 from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
 from draftgate.drafters.resolved import resolve_model
 from draftgate.messages.launch import Abilities
-from draftgate.supervisor.choice import Choice
 from draftgate.supervisor.commands import Adjust, Swap
 from draftgate.supervisor.engine.diagnosis import Fault
 from draftgate.supervisor.model import Supervisor
 from draftgate.supervisor.policy import Policy
 from draftgate.supervisor.restarts import RestartPolicy
+from draftgate.supervisor.setup import Choice
 from draftgate.supervisor.status import IllegalChange, check_change
 from draftgate.waiting import Notifier
 from tests.faults.support import DRAFTERS, TARGET

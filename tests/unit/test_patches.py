@@ -127,9 +127,16 @@ def test_the_contract_has_every_name_of_vllms_that_the_source_reads():
         elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
             ours |= {node.attr} if isinstance(node.ctx, ast.Store) else set()
     patches = (
-        f"engine/patches/{name}.py" for name in ("d*", "graphs", "reports", "suffix", "v032/*")
+        f"engine/patches/{name}.py"
+        for name in ("d*", "graphs", "reports", "suffix", "v032/*", "answers/*")
     )
-    source = nodes("engine/length/*.py", "engine/hidden_states.py", *patches)
+    source = nodes(
+        "engine/length/*.py",
+        "engine/hidden_states.py",
+        "engine/adapters.py",
+        "engine/responses.py",
+        *patches,
+    )
     modules = {n.asname or n.name for n in source if isinstance(n, ast.alias)} - {"example"}
     read = set()
     for node in source:

@@ -10,12 +10,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from draftgate.config.schema import Model
 from draftgate.errors import ConfigError
 from draftgate.prompts.records import read_record
 from draftgate.prompts.sample import load_prompts, load_sample
-from draftgate.tuning.arms import level_sample
-from tests.unit.checkpoints import as_if_installed
 
 ASK = "Name a fish."
 USER, BOT = {"role": "user", "content": ASK}, {"role": "assistant", "content": "Cod."}
@@ -205,18 +202,6 @@ def test_a_given_encoding_beats_the_guess_and_damage_is_noted(tmp_path):
 def test_the_encoding_is_judged_by_the_whole_file(tmp_path):
     (path := tmp_path / "p.txt").write_bytes(b"Plain words.\n" * 30_000 + "Größe".encode("cp1252"))
     assert load_prompts(path)[-1].content == "Größe"
-
-
-@pytest.mark.parametrize(("version", "kept"), [("0.32.0", False), ("0.35.0", True)])
-def test_settings_that_a_drafter_rules_out_are_left_out_with_a_note(
-    tmp_path, monkeypatch, version, kept
-):
-    as_if_installed(monkeypatch, version)
-    settings = {"min_p": 0.1, "logit_bias": {"1": 2}}
-    as_jsonl(path := tmp_path / "p.jsonl", [{"prompt": ASK, "top_k": 2, **settings}])
-    sample = level_sample(load_sample(path), Model(model="m", drafter="ngram"))
-    assert sample.prompts[0].settings == {"top_k": 2, **(settings if kept else {})}
-    assert len(sample.notes) == (0 if kept else 2)
 
 
 @pytest.mark.parametrize(

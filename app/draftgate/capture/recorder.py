@@ -28,7 +28,7 @@ class Recorder:
     def __init__(self, name: str, settings: CaptureSettings) -> None:
         self.settings = settings
         self.captured = 0
-        self.dropped = {"slow_disk": 0, "disk_error": 0, "too_large": 0}
+        self.dropped = {"slow_disk": 0, "disk_error": 0, "too_large": 0, "unreadable": 0}
         self.error: str | None = None
         """Why the last write failed, until one succeeds."""
         self._name = name
@@ -48,10 +48,7 @@ class Recorder:
         )
         self._thread.start()
 
-    def offer(
-        self, route: str, asked_model: object, body: bytes, adapters: tuple[str, ...]
-    ) -> None:
-        """`adapters` are those that the model has now."""
+    def offer(self, route: str, adapter: str | None, body: bytes) -> None:
         if route not in records.ROUTES or random.random() >= self.settings.share:
             return
         if len(body) > self._largest:
@@ -60,7 +57,6 @@ class Recorder:
             self.dropped["slow_disk"] += 1
         else:
             self._bytes_in += len(body)
-            adapter = str(asked_model) if asked_model in adapters else None
             self._queue.put((adapter, route, body))
 
     def stop(self, patience: float) -> None:
@@ -71,14 +67,22 @@ class Recorder:
         with self._noting_failure():
             self._files.prepare()
         while sample := self._queue.get():
-            if line := records.to_line(self._name, *sample):
-                with self._noting_failure():
-                    self._files.append(line)
-                if self.error:
-                    self.dropped["disk_error"] += 1
-                else:
-                    self.captured += 1
+            try:
+                self._keep(sample)
+            except Exception as error:
+                # Its message might quote the user's text.
+                log.error("%s: capture dropped a request: %s", self._name, type(error).__name__)
+                self.dropped["unreadable"] += 1
             self._bytes_out += len(sample[-1])
+
+    def _keep(self, sample: Sample) -> None:
+        if line := records.to_line(self._name, *sample):
+            with self._noting_failure():
+                self._files.append(line)
+            if self.error:
+                self.dropped["disk_error"] += 1
+            else:
+                self.captured += 1
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:

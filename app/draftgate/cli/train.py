@@ -31,7 +31,7 @@ def run(argv: list[str]) -> int:
     args, loaded = arguments.parse(_parser(), argv)
     installed.require_vllm()
     require_trainer()
-    inputs = Inputs(args, loaded.config)
+    inputs = Inputs(args, loaded)
     resolved, subject = inputs.resolved, inputs.subject
     user = read_user_config(_parser(), argv, resolved.config)
     spec = plan_head(subject.name, subject.model, args.method, args.start)
@@ -73,7 +73,7 @@ def _begin_or_resume(
     if kept := workspace.earlier(record):
         say("Resuming, with the prompts that the run began with.")
         return kept, workspace.prompts()
-    sample = inputs.present(sample or inputs.read(_MOST_PROMPTS))
+    inputs.present(sample := sample or inputs.read(_MOST_PROMPTS))
     prompts = split(sample.prompts)
     workspace.cap(spec, args.max_disk_gb)
     record.aside, record.prompts = len(prompts.aside), len(prompts.training)

@@ -17,7 +17,7 @@ from draftgate.tuning.run import measure, plan_results, winning_config
 
 def run(argv: list[str]) -> int:
     args, loaded = arguments.parse(_parser(), argv)
-    inputs = Inputs(args, loaded.config)
+    inputs = Inputs(args, loaded)
     config, model = inputs.resolved.config, inputs.subject.model
     if not model.drafters:
         raise ConfigError(
@@ -25,11 +25,10 @@ def run(argv: list[str]) -> int:
             f"ngram or --spec-model ID. `draftgate recipes {model.model}` lists published ones"
         )
     user = read_user_config(_parser(), argv, config)
-    as_read = inputs.read()
-    sample = inputs.present(as_read)
+    inputs.present(sample := inputs.read())
     if not sample.source:
         say(f"Warning: {BUILT_IN_WARNING}")
-    planned = plan_results(args, inputs.subject, as_read)
+    planned = plan_results(args, inputs.subject, sample)
     with open_folder(args.out) as folder:
         try:
             results = measure(config, sample, planned, folder)

@@ -1,4 +1,4 @@
-"""`draftgate verify`: check that the selected drafter leaves greedy output unchanged."""
+"""`draftgate verify`: check that the selected drafter leaves the output unchanged."""
 
 import argparse
 import json
@@ -26,13 +26,13 @@ from draftgate.tuning.report.terminal import verify_table
 
 def run(argv: list[str]) -> int:
     args, loaded = arguments.parse(_parser(), argv)
-    inputs = Inputs(args, loaded.config)
+    inputs = Inputs(args, loaded)
     resolved, subject = inputs.resolved, inputs.subject
     name, model = subject.name, subject.model
     if model.drafter == NONE:
         choices = ", ".join(model.drafters) or "a method, such as ngram"
         raise ConfigError(f"no drafter is selected. Add --spec-model ID, or --drafter: {choices}")
-    sample = inputs.present(inputs.read())
+    inputs.present(sample := inputs.read())
     # Known now, this spares the wait for the baseline.
     if errors := subject.plans[model.drafter].errors:
         raise DraftgateError("\n".join(map(str, errors)))
@@ -51,8 +51,8 @@ def run(argv: list[str]) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = arguments.parser(
         "verify",
-        "Run the prompts greedily with no drafter and with the selected one, and compare the\n"
-        "tokens. Exits 1 for a real divergence, and 0 for a numeric tie.",
+        "Run the prompts, greedy and seeded, with no drafter and with the selected one, and\n"
+        "compare the tokens. Exits 1 for a real divergence, and 0 for a numeric tie.",
     )
     options.add_shared_flags(parser)
     add = parser.add_argument

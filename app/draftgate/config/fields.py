@@ -14,6 +14,7 @@ from draftgate.config.flags.refused import check_engine_options
 from draftgate.processes.environment import KEY_VARIABLES
 
 MAX_LENGTH = 128
+_OFF = ("none", "off", "no", "false", "null")
 _METHOD_SPELLINGS = {"native_mtp": "mtp", "eagle_3": "eagle3", "n_gram": "ngram"}
 
 
@@ -40,12 +41,12 @@ def overlay(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:
     """`base` with `top` laid over it, nested mappings merged."""
     merged = dict(base)
     for key, value in top.items():
-        below, above = _mapping(merged.get(key)), _mapping(value)
+        below, above = as_mapping(merged.get(key)), as_mapping(value)
         merged[key] = value if below is None or above is None else overlay(below, above)
     return merged
 
 
-def _mapping(value: Any) -> dict[str, Any] | None:
+def as_mapping(value: Any) -> dict[str, Any] | None:
     """A file may hold one as JSON text, as a command line does."""
     if isinstance(value, str) and value.lstrip().startswith("{"):
         with suppress(ValueError, RecursionError):
@@ -74,14 +75,24 @@ def method_name(word: str) -> str:
     return word if "." in word else _METHOD_SPELLINGS.get(snake(word), snake(word))
 
 
-def adapter_names(modules: Any) -> tuple[str, ...]:
-    """The names in `--lora-modules`, written as `name=path` or as JSON."""
-    names = []
+def adapter_paths(modules: Any) -> dict[str, str]:
+    """By name, those in `--lora-modules`, written as `name=path` or as JSON."""
+    paths = {}
     for module in modules if isinstance(modules, list | tuple) else [modules]:
         if isinstance(module, str) and module.lstrip().startswith("{"):
             module = _json(module)
-        names.append(module.get("name") if isinstance(module, dict) else str(module).split("=")[0])
-    return tuple(str(name) for name in names if name)
+        if isinstance(module, dict):
+            name, path = module.get("name"), module.get("path", "")
+        else:
+            name, _, path = str(module).partition("=")
+        if name:
+            paths[str(name)] = str(path)
+    return paths
+
+
+def is_off(value: Any) -> bool:
+    """Where a path may stand. `./none` names a folder of that name."""
+    return value is False or (isinstance(value, str) and value.strip().lower() in _OFF)
 
 
 def _json(text: str) -> Any:
@@ -148,7 +159,7 @@ def _size(value: Any) -> int:
 def _options(written: dict[str, Any]) -> dict[str, Any]:
     options = expand_dots(written)
     check_engine_options(options)
-    adapter_names(options.get("lora_modules", ()))
+    adapter_paths(options.get("lora_modules", ()))
     return options
 
 
@@ -171,6 +182,7 @@ def _access_log(value: Any) -> Any:
 Name = Annotated[str, AfterValidator(_name)]
 Checkpoint = Annotated[str, AfterValidator(_checkpoint)]
 Folder = Checkpoint
+OptionalPath = Annotated[str | None, BeforeValidator(lambda v: None if is_off(v) else v)]
 Method = Annotated[Name, AfterValidator(method_name)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_listed)]

@@ -24,6 +24,8 @@ class Loaded:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     """From `--api-key`. Kept apart from the config, which gets written out."""
     document: Document = field(default_factory=Document, repr=False, compare=False)
+    was_picked: bool = False
+    """Whether its model was picked by name from a file's."""
 
 
 def load(
@@ -72,7 +74,11 @@ def _assemble(
     api_keys = _as_texts("api_key", options.pop("api_key", []))
 
     if "models" in data or (data.keys() - {"server", "version"}):
-        models = to_data(validate({**data, "server": server}, document))["models"]
+        in_file = validate({**data, "server": server}, document)
+        models = to_data(in_file)["models"]
+        for name, model in in_file.models.items():
+            if "drafter" in model.model_fields_set:
+                models[name]["drafter"] = model.drafter
         only = only or options.pop("model", None)
     elif isinstance(options.get("model"), str):
         models = {options["model"]: {"model": options.pop("model")}}
@@ -84,7 +90,7 @@ def _assemble(
     models = _apply_options(_select(models, only), options)
     config = validate({**data, "server": server, "models": models}, document)
     check_nodes(config)
-    return Loaded(config, api_keys, document)
+    return Loaded(config, api_keys, document, was_picked=only is not None)
 
 
 def _take_server(options: dict[str, Any]) -> dict[str, Any]:

@@ -2,13 +2,21 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from draftgate.config import fields
 from draftgate.errors import ConfigError, nearest
 from draftgate.speculation.setting import AUTO
 
-NONE = "none"
+NONE, OFF = "none", "off"
 # The name of a drafter written in place with no method, until its checkpoint has been read.
 UNNAMED = "drafter"
 # The method of a drafter that leaves it to vLLM.
@@ -48,15 +56,15 @@ class Server(Section):
     """Address to listen on."""
     port: int = Field(8000, ge=0, le=65535)
     """Port to listen on; 0 takes a free one."""
-    uds: str | None = None
+    uds: fields.OptionalPath = None
     """Listen on this Unix socket instead."""
     root_path: str = ""
     """Path prefix that a proxy in front strips."""
-    ssl_keyfile: str | None = None
+    ssl_keyfile: fields.OptionalPath = None
     """TLS private key."""
-    ssl_certfile: str | None = None
+    ssl_certfile: fields.OptionalPath = None
     """TLS certificate."""
-    ssl_ca_certs: str | None = None
+    ssl_ca_certs: fields.OptionalPath = None
     """CA certificates that client certificates are checked against."""
     ssl_cert_reqs: int = Field(0, ge=0, le=2)
     """Client certificate: 0 not asked for, 1 optional, 2 required."""
@@ -98,12 +106,14 @@ class Server(Section):
     """Paths left out of the access log."""
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] = "warning"
     """Level of the HTTP server's own log."""
-    log_dir: str | None = None
-    """Folder for the engines' logs; by default `draftgate` in the user's state folder."""
+    log_dir: Annotated[str | None, BeforeValidator(lambda v: OFF if fields.is_off(v) else v)] = None
+    """Folder for the engines' logs, or `off`; by default `draftgate` in the user's state folder."""
     engine_log: Literal["auto", "stderr", "file"] = "auto"
     """Whether engines' lines also go to standard error; `auto` where that is no terminal."""
     max_log_bytes: fields.Size = Field(64 * 2**20, ge=2**12)
     """The size at which an engine's log file is rotated."""
+    max_rollback_bytes: fields.Size = Field(8 * 2**30, ge=0)
+    """Room in TMPDIR for copies of a model's local files, to go back to. 0 keeps none."""
     log_interval: Seconds = 10
     """Seconds between the log lines of a busy model."""
     metrics_window: Seconds = 60
@@ -212,6 +222,8 @@ class Model(Section):
     """Seconds that an engine may take to load."""
     max_queued_requests: Count = 2048
     """Requests in flight or held, past which the next gets a 503."""
+    max_stored_bytes: fields.Size = Field(2**28, gt=0)
+    """The size of the stored responses, past which the oldest are forgotten."""
     quarantine_seconds: float = Field(600, ge=0, allow_inf_nan=False)
     """Seconds for which a request that keeps killing the engine is refused."""
     max_restarts: int = Field(3, ge=0)
@@ -225,8 +237,16 @@ class Model(Section):
         if not isinstance(data, dict) or not isinstance(data.get("drafters", {}), dict):
             return data
         drafters = {str(key): value for key, value in data.get("drafters", {}).items()}
+        if not drafters and "drafter" not in data:
+            return data  # Left unset: a model that is itself a head then drafts.
         name = select_drafter(data.get("drafter", next(iter(drafters), NONE)), drafters)
         return {**data, "drafter": name, "drafters": drafters}
+
+    @field_validator("capture", mode="before")
+    @classmethod
+    def _capture_may_be_off(cls, value: Any) -> Any:
+        folder = fields.tidy_keys(value).get("dir") if isinstance(value, dict) else value
+        return None if fields.is_off(folder) else value
 
     @field_validator("drafters")
     @classmethod
@@ -247,7 +267,11 @@ class Model(Section):
     @property
     def adapters(self) -> tuple[str, ...]:
         """The names of the LoRA adapters."""
-        return fields.adapter_names(self.engine.get("lora_modules", ()))
+        return tuple(self.adapter_paths)
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        return fields.adapter_paths(self.engine.get("lora_modules", ()))
 
 
 # A model's switches and numbers are flags too.
@@ -274,6 +298,8 @@ def select_drafter(choice: Any, drafters: dict[str, Any]) -> str:
     for name in (NONE, *drafters):
         if name.lower() == word.lower():
             return name
+    if fields.is_off(word):
+        return NONE
     method = fields.method_name(word)
     if method in METHODS:
         for name, declared in drafters.items():
@@ -294,11 +320,21 @@ class Config(Section):
     models: dict[fields.Name, Model] = Field(min_length=1)
     """The models, by the name that clients send."""
 
+    @property
+    def served_names(self) -> dict[str, str]:
+        """Each name, alias and adapter, with its model."""
+        models = self.models.items()
+        return {each: name for name, m in models for each in (name, *m.aliases, *m.adapters)}
+
     @model_validator(mode="after")
     def _names_are_unique(self) -> Self:
         owners: dict[str, str] = {}
         for name, model in self.models.items():
             for served in (name, *model.aliases, *model.adapters):
+                if served in model.adapters and served in (name, *model.aliases):
+                    raise ValueError(
+                        f"models.{name} and its adapter both answer to '{served}'. Rename one"
+                    )
                 if owners.setdefault(served, name) != name:
                     raise ValueError(
                         f"models.{owners[served]} and models.{name} both answer to '{served}'. "

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from draftgate.drafters.checkpoints.files import Cause, Unreadable
+
 Level = Literal["error", "warning", "note"]
 UNREAD = "not checked: "
 """Begins the warning about a checkpoint that cannot be read."""
@@ -16,6 +18,8 @@ class Finding:
     level: Level
     place: str
     message: str
+    cause: Cause | None = None
+    """Of a checkpoint that could not be read."""
 
     def __str__(self) -> str:
         return f"{self.place}: {self.message}"
@@ -41,16 +45,17 @@ class Report:
         self.complete = False
         self.warning(message)
 
-    def unread(self, failure: Exception) -> None:
-        self.unchecked(f"{UNREAD}{failure}")
+    def unread(self, failure: Unreadable) -> None:
+        self.complete = False
+        self._add("warning", f"{UNREAD}{failure}", failure.cause)
 
     def note(self, message: str) -> None:
         self._add("note", message)
 
-    def _add(self, level: Level, message: str) -> None:
+    def _add(self, level: Level, message: str, cause: Cause | None = None) -> None:
         # Messages quote checkpoints, whose text must not reach a terminal as control codes.
         shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
-        if (finding := Finding(level, self.place, shown)) not in self.findings:
+        if (finding := Finding(level, self.place, shown, cause)) not in self.findings:
             self.findings.append(finding)
 
 

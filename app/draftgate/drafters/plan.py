@@ -1,6 +1,5 @@
 """Turns a declared drafter into what an engine starts with, and checks it on the way."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,6 @@ from draftgate.drafters.checkpoints.checkpoint import Checkpoint, CheckpointCach
 from draftgate.drafters.checkpoints.files import Unreadable
 from draftgate.drafters.checks.fit import Pairing, check_fit
 from draftgate.drafters.checks.memory import check_reserve
-from draftgate.drafters.checks.sampling import check_defaults
 from draftgate.drafters.checks.vllm_support import (
     check_agreement,
     check_known_target,
@@ -20,7 +18,7 @@ from draftgate.drafters.checks.vllm_support import (
 )
 from draftgate.drafters.findings import Finding, Report, errors_in
 from draftgate.drafters.lengths import check_lengths, choose_lengths
-from draftgate.drafters.methods import describe, vllm_name
+from draftgate.drafters.methods import canonical, describe, vllm_name
 from draftgate.drafters.source import Resolution, open_target
 from draftgate.messages.launch import Speculation
 from draftgate.speculation.setting import AUTO
@@ -45,11 +43,10 @@ class Plan:
 
 def plan_drafter(name: str, model: Model, drafter: str, cache: CheckpointCache) -> Plan:
     """Blocks while it reads the checkpoints. One that cannot be read gives a warning."""
-    declared = _carried_drafter(model, cache) if drafter == NONE else model.drafters[drafter]
-    if declared is None:
+    if drafter == NONE:
         return Plan(None, model.engine_options(NONE), model.environment(NONE), ())
-    about_target = Report(f"models.{name}.model")
-    report = Report(about_target.place if drafter == NONE else f"models.{name}.drafters.{drafter}")
+    declared, about_target = model.drafters[drafter], Report(f"models.{name}.model")
+    report = Report(f"models.{name}.drafters.{drafter}")
     resolved = Resolution(model, drafter, declared, cache, report)
     method, draft, known = resolved.method, resolved.draft, describe(resolved.method)
 
@@ -67,7 +64,6 @@ def plan_drafter(name: str, model: Model, drafter: str, cache: CheckpointCache) 
     check_settings(resolved, model.model, report)
     check_options(declared.engine, vllm, report)
     check_agreement(resolved, vllm, report)
-    check_defaults(model, drafter, cache, vllm, report)
     if (
         known.vllm_decides
         and declared.num_speculative_tokens == AUTO
@@ -82,7 +78,7 @@ def plan_drafter(name: str, model: Model, drafter: str, cache: CheckpointCache) 
     length, keys = declared.num_speculative_tokens, resolved.keys
     unsaid = vllm.facts.refusals.get("num_speculative_tokens=None", {})
     needs_length = known.needs_length or ("mtp" in unsaid and draft and draft is resolved.target)
-    if length is None and needs_length and not (resolved.carried or lengths.candidates):
+    if length is None and needs_length and not lengths.candidates:
         report.error(
             f"vLLM has no default length for {method}. Set num_speculative_tokens (--spec-tokens) "
             f"to `auto` or a number, such as {lengths.default}."
@@ -110,7 +106,7 @@ def check_target(target: Checkpoint, report: Report) -> bool:
     """Whether this checkpoint can be served as a model."""
     _check_encoding(target, report)
     kind = formats.declared_kind(target)
-    if kind and kind.certain and not formats.named_target(target):
+    if kind and kind.certain:
         report.error(
             f"{target.source} is a {kind.method} drafter, not a model to serve: {kind.evidence}. "
             "Name the model it was trained for, and give this one with --spec-model."
@@ -132,12 +128,31 @@ def name_drafter(model: Model, cache: CheckpointCache) -> Model:
     return model.model_copy(update={"drafters": drafters, "drafter": selected})
 
 
-def _carried_drafter(model: Model, cache: CheckpointCache) -> Drafter | None:
-    """The drafter that vLLM runs unasked when the model is a speculators checkpoint."""
-    with suppress(Unreadable):
-        if formats.named_target(open_target(model, NONE, cache)):
-            return Drafter(model=model.model, num_speculative_tokens=None)
-    return None
+def unpack_head(model: Model, cache: CheckpointCache) -> Model:
+    """A head in speculators' format names its target, and vLLM would serve it with no choice.
+
+    So that target becomes the model, and the head one of its drafters.
+    """
+    try:
+        head = open_target(model, NONE, cache)
+    except Unreadable:
+        return model
+    if not (target := formats.named_target(head)):
+        return model
+    method, drafters = formats.identify(head).method, dict(model.drafters)
+    for name, each in model.drafters.items():
+        if canonical(each.method or UNKNOWN) in (method, UNKNOWN) and each.model in (
+            None,
+            head.source,
+        ):
+            length = each.num_speculative_tokens
+            own = {"model": head.source, "method": None if name == UNNAMED else method}
+            own_length = formats.stated_length(head) if length is None else length
+            drafters[name] = each.model_copy(update=own | {"num_speculative_tokens": own_length})
+    if not any(each.model == head.source for each in drafters.values()):
+        drafters.setdefault(method, Drafter(method=method, model=head.source))
+    selected = model.drafter if "drafter" in model.model_fields_set else method
+    return model.model_copy(update={"model": target, "drafters": drafters, "drafter": selected})
 
 
 def _check_encoding(checkpoint: Checkpoint, report: Report) -> None:

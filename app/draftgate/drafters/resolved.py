@@ -16,7 +16,7 @@ from draftgate.drafters.checks.vllm_support import (
 )
 from draftgate.drafters.devices import check_devices
 from draftgate.drafters.findings import Finding, Report
-from draftgate.drafters.plan import Plan, check_target, name_drafter, plan_drafter
+from draftgate.drafters.plan import Plan, check_target, name_drafter, plan_drafter, unpack_head
 from draftgate.drafters.source import open_target
 
 
@@ -34,7 +34,7 @@ class ResolvedModel:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        plans = self.declared_plans.values() or [self.plans[NONE]]
+        plans = self.declared_plans.values()
         about_drafters = (finding for plan in plans for finding in plan.findings)
         return tuple(dict.fromkeys([*self.target_findings, *about_drafters]))
 
@@ -56,16 +56,17 @@ class ResolvedConfig:
 
 def resolve_config(config: Config) -> ResolvedConfig:
     """Blocks while it reads the checkpoints. One that cannot be read gives a warning."""
-
-    def resolve(name: str, model: Model) -> ResolvedModel:
-        cache = CheckpointCache()
-        return resolve_model(name, name_drafter(model, cache), cache)
-
     # In threads, so that a silent hub is waited for once and not once a model.
     with ThreadPoolExecutor(max_workers=8) as pool:
-        models = {m.name: m for m in pool.map(resolve, config.models, config.models.values())}
+        models = {m.name: m for m in pool.map(resolve_entry, config.models, config.models.values())}
     named = config.model_copy(update={"models": {name: m.model for name, m in models.items()}})
     return ResolvedConfig(named, MappingProxyType(models), tuple(check_devices(named)))
+
+
+def resolve_entry(name: str, model: Model) -> ResolvedModel:
+    """One of a config's models, as it was written."""
+    cache = CheckpointCache()
+    return resolve_model(name, name_drafter(unpack_head(model, cache), cache), cache)
 
 
 def resolve_model(name: str, model: Model, cache: CheckpointCache) -> ResolvedModel:

@@ -55,8 +55,6 @@ class Resolution:
         self.target_failure: Unreadable | None = None
         self.draft: Checkpoint | None = None
         self.runnable = True
-        self.carried = False
-        """Whether the model is a speculators drafter, which vLLM serves with its own target."""
         self._model, self._cache, self._report = model, cache, report
         try:
             self.target = open_target(model, drafter, cache)
@@ -69,9 +67,7 @@ class Resolution:
         source = self.keys.get("model")
         if self.method == UNKNOWN and source in ("ngram", "[ngram]"):
             self.method = "ngram"
-        if self.target and formats.named_target(self.target):
-            self._unpack(self.target)
-        elif not describe(self.method).learned:
+        if not describe(self.method).learned:
             if source not in (None, self.method, "[ngram]") and self.method != "custom_class":
                 self._report.warning(f"{self.method} uses no checkpoint: remove `model`.")
         elif source:
@@ -143,24 +139,6 @@ class Resolution:
                 and self._cache.open(self._model.model, self.engine, self.env, revision, name)
             )
         return False
-
-    def _unpack(self, carrier: Checkpoint) -> None:
-        verifier, own = formats.named_target(carrier), formats.identify(carrier).method
-        self.carried, self.draft = True, carrier
-        plainly = f"Write {verifier} as the model and {carrier.source} as a drafter's `model`"
-        other_model = self.keys.get("model", carrier.source) != carrier.source
-        if self.method not in (UNKNOWN, own) or other_model:
-            self._report.error(
-                f"{carrier.source} is itself a drafter, and vLLM would run it in place of this "
-                f"one. {plainly}."
-            )
-        else:
-            self._report.note(
-                f"{carrier.source} is a drafter, so vLLM serves {verifier} with it, even when "
-                f"`none` is selected. {plainly} to choose freely."
-            )
-        self.method = own
-        self.target = self._open(verifier, self.engine.get("revision"))
 
     def _open(self, source: str, revision: object, subfolder: str = "") -> Checkpoint | None:
         try:

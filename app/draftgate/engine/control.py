@@ -1,25 +1,31 @@
 """The routes that the supervisor calls. The gateway never relays them."""
 
+from dataclasses import replace
 from typing import Any
 
-from fastapi import FastAPI
+import msgspec
+from fastapi import APIRouter, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from draftgate.engine import vllm_api
 from draftgate.engine.length.control import LengthControl
 from draftgate.engine.patches import hooks
+from draftgate.engine.responses import ResponseStore
 from draftgate.engine.stats import EngineCounters
 from draftgate.host import installed
 from draftgate.messages.launch import (
     ABILITIES_ROUTE,
+    CONTROL_PREFIX,
     LENGTH_ROUTE,
+    NAMES_ROUTE,
     STATS_ROUTE,
     Abilities,
     EngineStats,
     LengthChange,
     LengthState,
 )
+from draftgate.messages.responses import RESPONSES_ROUTE, Record
 from draftgate.polling import Polled
 
 # EngineCore answers only between steps.
@@ -27,7 +33,11 @@ _PATIENCE = 0.2
 
 
 async def control_routes(
-    engine: Any, counters: EngineCounters, lengths: LengthControl, abilities: Abilities
+    engine: Any,
+    counters: EngineCounters,
+    lengths: LengthControl,
+    abilities: Abilities,
+    store: ResponseStore,
 ) -> FastAPI:
     can_sleep = "POST /sleep" in abilities.routes
     sleeping: Polled[bool] = Polled(lambda: engine.is_sleeping())
@@ -51,11 +61,13 @@ async def control_routes(
         return EngineStats(
             vllm_version=installed.vllm_version(),
             counters=counters.settled(),
-            progress=counters.progress,
+            progress=counters.progress(_busy_ranks(engine.engine_core)),
             unfinished_requests=engine.output_processor.get_num_unfinished_requests(),
             dead=engine.errored,
             length=scheduler.value or LengthState(),
             sleeping=bool(sleeping.value),
+            responses_version=store.records.version,
+            background_responses=len(store.running),
             patches=patches,
             warnings=(*vllm_api.warnings(), *failed),
         )
@@ -76,12 +88,41 @@ async def control_routes(
     return router
 
 
+def state_routes(models: Any, store: ResponseStore) -> APIRouter:
+    """For what the gateway keeps across engines. `models` is vLLM's list of what it serves."""
+    router = APIRouter()
+
+    @router.put(NAMES_ROUTE, status_code=204)
+    async def set_names(names: list[str]) -> None:
+        known = models.base_model_paths  # All of vLLM's routes share this list.
+        known[:] = [replace(known[0], name=name) for name in names]
+
+    @router.get(RESPONSES_ROUTE)
+    async def changed_responses(since: int, limit: int) -> Response:
+        store.records.set_limit(limit)
+        return Response(msgspec.msgpack.encode(store.records.since(since)))
+
+    @router.put(RESPONSES_ROUTE)
+    async def restore_responses(request: Request) -> int:
+        for record in msgspec.msgpack.decode(await request.body(), type=list[Record]):
+            store.records.add(record)
+        return store.records.version
+
+    return router
+
+
+def _busy_ranks(client: Any) -> set[int]:
+    """Only a client that spreads requests over data-parallel ranks knows who has which."""
+    owners = set(getattr(client, "reqs_in_flight", {}).values())
+    return {int.from_bytes(identity, "little") for identity in owners}
+
+
 def mount_first(app: FastAPI, control: FastAPI) -> None:
     """Ahead of the user's `--middleware`, which may turn away whatever lacks its key."""
     rest = app.middleware_stack or app.build_middleware_stack()
 
     async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        ours = scope.get("path") in (STATS_ROUTE, LENGTH_ROUTE, ABILITIES_ROUTE)
+        ours = scope.get("path", "").startswith(CONTROL_PREFIX)
         await (control if ours else rest)(scope, receive, send)
 
     app.middleware_stack = dispatch

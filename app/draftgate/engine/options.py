@@ -33,7 +33,7 @@ def arguments_for(launch: Launch, options: dict[str, Any]) -> argparse.Namespace
         check_speculative_keys(speculation.vllm_config if speculation else {})
     except ConfigError as error:
         raise ConfigError(f"{place}: {error}") from None
-    args.served_model_name = list(launch.served_names)
+    args.served_model_name = [launch.name]
     args.uds = launch.socket
     # A service manager may signal every process, and vLLM would then cut its answers short.
     # The gateway bounds the wait.

@@ -12,10 +12,12 @@ from vllm.logger import configure_logging_from_args
 from vllm.usage.usage_lib import UsageContext
 
 from draftgate.engine import cpu, vllm_api
-from draftgate.engine.control import control_routes, mount_first
+from draftgate.engine.adapters import watch_adapters
+from draftgate.engine.control import control_routes, mount_first, state_routes
 from draftgate.engine.length.control import LengthControl
 from draftgate.engine.options import arguments_for
 from draftgate.engine.patches.apply import apply
+from draftgate.engine.responses import ResponseStore
 from draftgate.engine.stats import EngineCounters
 from draftgate.errors import DraftgateError
 from draftgate.host import installed
@@ -51,14 +53,22 @@ async def serve(launch: Launch, options: dict[str, Any]) -> None:
     try:
         await engine.reset_mm_cache()
         await lengths.attach(engine)
+        if engine.vllm_config.lora_config and not apply("adapter_loads", watch_adapters, engine):
+            raise DraftgateError("draftgate cannot watch this vLLM's LoRA adapters")
         tasks = await engine.get_supported_tasks()
         app = vllm_api.build_app(args, tasks, engine.model_config)
         app.openapi_url = app.openapi_url and ENGINE_SCHEMA  # Where its /docs page will look.
-        abilities = Abilities(tasks=tuple(tasks), routes=frozenset(routes_of(app)))
-        control = await control_routes(engine, counters, lengths, abilities)
+        await vllm_api.init_app_state(engine, app.state, args, tasks)
+        store = ResponseStore(launch.max_stored_bytes)
+        abilities = Abilities(
+            tasks=tuple(tasks),
+            routes=frozenset(routes_of(app)),
+            stores_responses=apply("stored_responses", store.attach, app),
+        )
+        control = await control_routes(engine, counters, lengths, abilities, store)
+        control.include_router(state_routes(app.state.openai_serving_models, store))
         if not apply("control_routes", mount_first, app, control):
             raise DraftgateError("draftgate cannot add its routes to this vLLM's app")
-        await vllm_api.init_app_state(engine, app.state, args, tasks)
         closing = await vllm_api.serve_http(app, sock=sock, **vllm_api.uvicorn_options(args))
     finally:
         engine.shutdown()

@@ -16,7 +16,8 @@ class EngineCounters:
     """Totals over all of an engine's data-parallel ranks."""
 
     def __init__(self) -> None:
-        self.progress = 0
+        self._progress = 0
+        self._moved: set[int] = set()
         self._totals = self._settled = Counters()
         self._allowed = 0
         self._cache_usage: dict[int, float] = {}
@@ -25,17 +26,27 @@ class EngineCounters:
         """The factory to pass as one of `stat_loggers`."""
         return _Logger(self, engine_index)
 
+    def moved(self, rank: int) -> None:
+        self._moved.add(rank)
+
+    def progress(self, busy: set[int]) -> int:
+        """Rises once each rank that holds requests has done work, so that none hides another."""
+        if self._moved and busy <= self._moved:
+            self._progress += 1
+            self._moved.clear()
+        return self._progress
+
     def add_step(self, rank: int, scheduler: Any, iteration: Any) -> None:
         if (generated := readings.generated(iteration)).output_tokens:
-            self.progress += 1
+            self.moved(rank)
             self._totals += generated
         elif getattr(iteration, "finished_requests", None):
-            self.progress += 1  # An embedding or a score is no token.
+            self.moved(rank)  # An embedding or a score is no token.
         # A chunk of a long prefill gives no token, but it fills the cache.
         usage = readings.cache_usage(scheduler)
         if usage is not None and usage != self._cache_usage.get(rank):
             self._cache_usage[rank] = usage
-            self.progress += 1
+            self.moved(rank)
         if drafted := readings.drafted(scheduler):
             self._totals += drafted
 
@@ -67,7 +78,7 @@ class _Logger(StatLoggerBase):  # type: ignore[misc]
             self._counters.add_step(self._rank, scheduler_stats, iteration_stats)
         except Exception:
             # An exception here would fail every request, and a frozen count would look a stall.
-            self._counters.progress += 1
+            self._counters.moved(self._rank)
             if not self._complained:
                 self._complained = True
                 log.exception("cannot read this vLLM's statistics: draftgate_* will be incomplete")

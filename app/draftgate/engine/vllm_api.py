@@ -36,6 +36,11 @@ def has_only_runner_v2() -> bool:
     return not hasattr(VllmConfig, "_get_v1_model_runner_unsupported_features")
 
 
+def _runs_without_triton() -> bool:
+    """vLLM has a runner of that kind for CPUs other than x86."""
+    return bool(current_platform.uses_standalone_cpu_model_runner())
+
+
 def uvicorn_options(args: Namespace) -> dict[str, Any]:
     return {
         "host": args.host,
@@ -51,7 +56,7 @@ def require_method(method: str) -> None:
     if current_platform.is_cpu() and not HAS_TRITON:
         if method == "dspark":
             raise DraftgateError(_needs_triton("DSpark"))
-        if has_only_runner_v2():
+        if has_only_runner_v2() and not _runs_without_triton():
             raise DraftgateError(_needs_triton("this version of vLLM"))
     if method == "suffix" and not (
         suffix_is_built_in() or importlib.util.find_spec("arctic_inference")

@@ -17,7 +17,7 @@ from draftgate.gateway.errors import ApiError, describe
 from draftgate.gateway.http.access_log import Access
 from draftgate.gateway.http.auth import Guard, route_path
 from draftgate.gateway.relay import inference
-from draftgate.gateway.relay.auxiliary import AuxiliaryRelay
+from draftgate.gateway.relay.auxiliary import relay_for
 from draftgate.gateway.relay.exchange import CLIENT_LEFT
 from draftgate.gateway.relay.routes import CLOSED, RELAYED
 from draftgate.supervisor.fleet import Fleet
@@ -35,10 +35,9 @@ def create_app(fleet: Fleet, keys: Keys, recorders: Recorders, reloader: Reloade
     )
     requests = inference.RequestCounts()
     buffers = app.state.buffers = Buffers(settings.buffer_limit)
-    keyed = bool(keys.api or keys.admin)
     for route in RELAYED:
-        kind = inference.Relay if route.path in inference.ROUTES else AuxiliaryRelay
-        endpoint = kind(route, fleet, requests, keyed=keyed, recorders=recorders, buffers=buffers)
+        kind = relay_for(route.path)
+        endpoint = kind(route, fleet, requests, keys=keys, recorders=recorders, buffers=buffers)
         app.router.routes.append(Route(route.path, endpoint, methods=[route.method]))
 
     def follow_config() -> None:

@@ -64,6 +64,8 @@ class Difference(BaseModel):
     margin: float | None = None
     """The target's logprob of the expected token minus that of the other. Null if none differs."""
     margin_is_lower_bound: bool = False
+    is_draw: bool = False
+    """Whether the tokens were sampled, with one seed. There is no margin then."""
 
 
 class Scenario(BaseModel):

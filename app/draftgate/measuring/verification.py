@@ -1,4 +1,4 @@
-"""Records greedy outputs with no drafter, and replays the same requests with one."""
+"""Records outputs with no drafter, and replays the same requests with one."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -12,12 +12,13 @@ from draftgate.measuring.measurements import Difference, Scenario, Verification
 from draftgate.measuring.requests import Request, take
 from draftgate.speculation.setting import Length
 
-ALONE, CONCURRENT, WARM_CACHE, STOP_STRINGS, JSON_SCHEMA = (
+ALONE, CONCURRENT, WARM_CACHE, STOP_STRINGS, JSON_SCHEMA, SEEDED = (
     "alone",
     "concurrent",
     "warm prefix cache",
     "stop strings",
     "JSON schema",
+    "seeded sampling",
 )
 
 # Logprobs are reported before penalties and biases, so with those the margin would mislead.
@@ -93,6 +94,7 @@ async def record(
         WARM_CACHE: await _with_preamble(client, greedy),
         STOP_STRINGS: [request for request in stopping.values() if request],
         JSON_SCHEMA: [_with_schema(request) for request in greedy],
+        SEEDED: [r.limited(r.room, temperature=1, seed=seed) for seed, r in enumerate(greedy)],
     }
     rest = [await scenario(name, pool, scope.streams, fill=False) for name, pool in pools.items()]
     return [alone, concurrent, *rest]
@@ -129,7 +131,11 @@ async def _replay(client: Client, recording: Recording, tolerance: float, found:
         for case, got in zip(wave, outputs, strict=True):
             found.requests += 1
             found.tokens_compared += shared_length(case.expected.tokens, got.tokens)
-            if difference := compare(case.request.place, case.expected, got, tolerance):
+            if recording.name == SEEDED:
+                difference = await _compare_draws(client, case, got, tolerance)
+            else:
+                difference = compare(case.request.place, case.expected, got, tolerance)
+            if difference:
                 found.differences.append(await _spelt(client, difference, case.expected))
     after = await client.metrics()
     found.draft_tokens = (after.counters - before.counters).draft_tokens
@@ -137,6 +143,28 @@ async def _replay(client: Client, recording: Recording, tolerance: float, found:
         found.note = "The drafter proposed nothing here, so this shows little."
     elif found.requests and recording.name == WARM_CACHE and after.cache_hits == before.cache_hits:
         found.note = "The prefix cache was never hit: it is off, or the context is too short."
+
+
+async def _compare_draws(
+    client: Client, case: Case, got: Output, tolerance: float
+) -> Difference | None:
+    """Logprobs do not show how close a draw was. It was a tie if a small bias turns it."""
+    expected = case.expected.tokens
+    at = shared_length(expected, got.tokens)
+    if at == min(len(expected), len(got.tokens)):
+        return compare(case.request.place, case.expected, got, tolerance)
+    nudged = case.request.limited(at + 1, logit_bias={str(expected[at]): tolerance})
+    again = await client.generate(nudged.body, logprobs=False)
+    # Where the bias has turned an earlier draw, this one cannot be told.
+    stands = shared_length(expected, again.tokens) == at
+    return Difference(
+        verdict="divergence" if stands else "tie",
+        prompt=case.request.place,
+        position=at,
+        expected=str(expected[at]),
+        got=str(got.tokens[at]),
+        is_draw=True,
+    )
 
 
 async def _run(client: Client, name: str, wave: list[Request], *, logprobs: bool) -> list[Output]:
@@ -154,7 +182,7 @@ async def _run(client: Client, name: str, wave: list[Request], *, logprobs: bool
 
 
 async def _spelt(client: Client, difference: Difference, expected: Output) -> Difference:
-    if difference.margin is None:
+    if difference.margin is None and not difference.is_draw:
         return difference
     words = {
         "before": await client.spell(expected.tokens[: difference.position][-_CONTEXT_TOKENS:]),

@@ -7,6 +7,9 @@ from pydantic import BaseModel, ConfigDict
 from draftgate.speculation.counters import Counters
 from draftgate.speculation.setting import Length, Setting
 
+CONTROL_PREFIX = "/draftgate/"
+NAMES_ROUTE = "/draftgate/names"
+"""Sets the names that the base model answers to. Its answers carry the first."""
 STATS_ROUTE = "/draftgate/stats"
 LENGTH_ROUTE = "/draftgate/length"
 ABILITIES_ROUTE = "/draftgate/abilities"
@@ -48,11 +51,12 @@ class Launch(Message):
     place: str
     """The model's place in the config, for error messages."""
     model: str
-    served_names: tuple[str, ...]
+    name: str
     options: dict[str, Any]
     drafter: str
     speculation: Speculation | None
     per_request_length: bool
+    max_stored_bytes: int
     metrics_window: float
     cpu_share: int
     """The number of engines that share this host's cores."""
@@ -84,6 +88,7 @@ class Abilities(Message):
     tasks: tuple[str, ...]
     routes: frozenset[str]
     """Each as its method and its path."""
+    stores_responses: bool = False
 
 
 class EngineStats(Message):
@@ -92,11 +97,13 @@ class EngineStats(Message):
     vllm_version: str
     counters: Counters
     progress: int
-    """Rises with every step that did work."""
+    """Rises for as long as the engine does work."""
     unfinished_requests: int
     dead: bool
     length: LengthState
     sleeping: bool = False
     """Or paused: either way, its requests wait on purpose."""
+    responses_version: int = 0
+    background_responses: int = 0
     patches: dict[str, PatchState] = {}
     warnings: tuple[str, ...] = ()

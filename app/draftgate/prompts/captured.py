@@ -35,6 +35,8 @@ class Audience:
     names: tuple[str, ...] = ()
     adapters: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
+    takes_others: bool = True
+    """Whether another model's requests will do, if they are the only ones."""
 
 
 @dataclass(frozen=True)
@@ -145,10 +147,10 @@ def _choose_model(path: Path, found: list[str], audience: Audience, skipped: Cou
         )
     if own := [name for name in audience.names if name in found]:
         return own[0]
-    if len(found) > 1:
+    if len(found) > 1 or not audience.takes_others:
         raise ConfigError(
-            f"{path} holds the requests of other models: {', '.join(found)}. Give this one the "
-            "name of one of them with --served-model-name, or copy its files to another folder"
+            f"{path} holds no requests of this model, only those of {', '.join(found)}. Name "
+            "another folder, or to use theirs give this model that name with --served-model-name"
         )
     return found[0]
 

@@ -96,8 +96,8 @@ def load_prompts(path: Path, encoding: str | None = None) -> list[Prompt]:
     return reading.prompts(reading.requests, {})
 
 
-def audience_of(name: str, model: Model) -> Audience:
-    return Audience((name, *model.aliases, model.model), model.adapters, model.env)
+def audience_of(name: str, model: Model, *, takes_others: bool = True) -> Audience:
+    return Audience((name, *model.aliases, model.model), model.adapters, model.env, takes_others)
 
 
 def load_sample(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from draftgate.drafters.resolved import ResolvedModel
 from draftgate.speculation.setting import Length
-from draftgate.supervisor.choice import Choice
+from draftgate.supervisor.setup import Setup
 
 
 @dataclass(eq=False, kw_only=True)
@@ -32,12 +32,18 @@ class Swap(Command):
     """Drain the engine, and start another in its place."""
 
     previous: str
-    choice: Choice
-    resolved: ResolvedModel | None = None
-    """The model's new settings, where a reload brings some."""
-    devices: tuple[int, ...] | None = None
-    selects: bool = True
-    """False for a mere restart, which does not accept a fallback."""
+    setup: Setup
+    is_change: bool = True
+    """False for a mere restart or a way back, which has nothing to go back to if it fails."""
+    forces: bool = False
+    """Whether requests that outlast the drain are cut off, or call the swap off."""
+
+
+@dataclass(eq=False)
+class Park(Command):
+    """Drain and stop the engine to free its memory. Requests are held until a `Swap` succeeds."""
+
+    forces: bool
 
 
 @dataclass(eq=False)
@@ -46,7 +52,7 @@ class Adjust(Command):
 
     length: Length | None = None
     """For the engine that runs, and any restart of it."""
-    keeps_drafter: bool = False
-    """Makes the drafter that serves the selected one, which accepts a fallback."""
+    selected: str | None = None
+    """Naming the drafter that serves accepts a fallback."""
     resolved: ResolvedModel | None = None
     """New settings. Those that an engine starts with wait for its next start."""

@@ -95,22 +95,22 @@ class _Spans:
 
 
 class Reporter:
-    def __init__(self, name: str, ledger: Ledger, log_interval: float, now: float) -> None:
+    def __init__(self, ledger: Ledger, log_interval: float, now: float) -> None:
         self.history: deque[Span] = deque(maxlen=_HISTORY_POINTS)
-        self._name, self._ledger = name, ledger
+        self._ledger = ledger
         self._for_history, self._for_log = _Spans(_HISTORY_STEP, now), _Spans(log_interval, now)
         self._warned: list[str] = []
 
-    def tick(self, now: float, warnings: list[str]) -> None:
+    def tick(self, name: str, now: float, warnings: list[str]) -> None:
         for warning in warnings:
             if warning not in self._warned:
-                log.warning("%s: %s", self._name, warning)
+                log.warning("%s: %s", name, warning)
         self._warned = warnings
         total = self._ledger.overall
         if span := self._for_history.cut(now, total):
             self.history.append(span)
         if (span := self._for_log.cut(now, total)) and span.counts.output_tokens:
-            log.info("%s: %s", self._name, _summary(span))
+            log.info("%s: %s", name, _summary(span))
 
 
 def _summary(span: Span) -> str:

@@ -5,24 +5,25 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 from draftgate.config.nodes import nodes_of
 from draftgate.config.schema import Config, Model
 from draftgate.drafters.blocking import admit, require_devices
-from draftgate.drafters.resolved import ResolvedModel, resolve_config
+from draftgate.drafters.resolved import resolve_config
 from draftgate.errors import DraftgateError
+from draftgate.supervisor.admission.ticket import Reason
 from draftgate.supervisor.commands import Swap
-from draftgate.supervisor.counts import Reporter
 from draftgate.supervisor.engine.diagnosis import StartError
-from draftgate.supervisor.engine.gpus import GpuAllocator, Gpus
+from draftgate.supervisor.engine.gpus import GpuAllocator
 from draftgate.supervisor.engine.launcher import Launcher
 from draftgate.supervisor.model import Supervisor
+from draftgate.supervisor.names import Names
 from draftgate.supervisor.nodes.leader import Leader
 from draftgate.supervisor.nodes.peers import Activity, Peers
 from draftgate.supervisor.policy import Policy
 from draftgate.supervisor.restarts import RestartPolicy
-from draftgate.waiting import Notifier
+from draftgate.supervisor.setup import Setup
+from draftgate.waiting import Notifier, first_of
 
 log = logging.getLogger(__name__)
 
@@ -34,21 +35,22 @@ class Fleet:
         self.config, self.skip_check = config, skip_check
         self.started = False
         """Whether every model has started or been given up."""
-        self.draining = False
-        self._policy, self._news = policy, Notifier()
-        self.gpus, self.peers = GpuAllocator(config), Peers()
+        self.draining = self.is_reloading = False
+        self._policy, self.news = policy, Notifier()
+        self.gpus, self.peers = GpuAllocator(), Peers()
         if nodes := nodes_of(config):
-            self.peers = Leader(next(iter(config.models)), nodes, policy.node_silence, self._news)
-        self._launcher = Launcher(config, policy, self.gpus, self.peers)
-        self.models: dict[str, Supervisor] = {}
-        self.reporters: dict[str, Reporter] = {}
-        self.by_served_name: dict[str, Supervisor] = {}
-        self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._leaving: set[str] = set()
-        self._is_reloading = False
+            self.peers = Leader(next(iter(config.models)), nodes, policy.node_silence, self.news)
+        self.launcher = Launcher(config, policy, self.gpus, self.peers)
+        self._all: dict[Supervisor, asyncio.Task[None] | None] = {}
+        """With those that a reload is adding or removing."""
+        self.models = {name: self._register(name, model) for name, model in config.models.items()}
+        """Those of `config`."""
+        self.arriving: list[Supervisor] = []
+        self.claimed: set[Supervisor] = set()
+        """Those that a reload is changing, and so no operator may."""
+        self.names = Names()
+        self.index_names()
         self._reported: dict[str, StartError] = {}
-        for name, model in config.models.items():
-            self._register(name, model)
 
     async def run(self, on_started: Callable[[], None]) -> None:
         """Until cancelled. Raises when the check fails, or when no model is left."""
@@ -56,40 +58,38 @@ class Fleet:
             require_devices()
             # Only now: the hub may be slow, and the gateway answers meanwhile.
             resolved = await asyncio.to_thread(resolve_config, self.config)
-            self.config = resolved.config
+            self.commit(resolved.config, self.models)
             admit(resolved, skip_check=self.skip_check)
-            for each in resolved.models.values():
-                self._run_model(each)
+            devices = self.gpus.plan(self.config, {})
+            for name, each in resolved.models.items():
+                self._run_model(self.models[name], Setup.of(each, devices.get(name)))
             try:
                 while True:
                     self._review(on_started)
-                    await self._news.changed(_REPORT_SECONDS)
+                    await self.news.changed(_REPORT_SECONDS)
             finally:
-                for task in self._tasks.values():
+                tasks = list(filter(None, self._all.values()))
+                for task in tasks:
                     task.cancel()
-                await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+                await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def until_started(self) -> None:
-        await self._news.until(lambda: self.started)
-
-    def _run_model(self, resolved: ResolvedModel) -> None:
-        task = asyncio.create_task(self.models[resolved.name].run(resolved))
-        task.add_done_callback(lambda _: self._news.notify())
-        self._tasks[resolved.name] = task
+    def _run_model(self, supervisor: Supervisor, setup: Setup) -> None:
+        task = self._all[supervisor] = asyncio.create_task(supervisor.run(setup))
+        task.add_done_callback(lambda _: self.news.notify())
 
     def _review(self, on_started: Callable[[], None]) -> None:
         """After any change of a model or a node, and whenever the log's figures may be due."""
-        for task in self._tasks.values():
-            if task.done():
+        for task in self._all.values():
+            if task and task.done():
                 task.result()
         self._check_nodes()
-        if not self._is_reloading:
+        if not self.is_reloading:
             self._report_failures()
-        for name, reporter in self.reporters.items():
-            reporter.tick(time.monotonic(), self.models[name].status.warnings)
+        for name, supervisor in self.models.items():
+            supervisor.reporter.tick(name, time.monotonic(), supervisor.warnings)
         if not self.started and all(m.status.state != "starting" for m in self.models.values()):
             self.started = True
-            self._news.notify()
+            self.news.notify()
             on_started()
 
     def _activity(self) -> Activity:
@@ -99,80 +99,59 @@ class Fleet:
     def _check_nodes(self) -> None:
         self.peers.require_group()
         for supervisor in self.models.values() if self.peers.is_being_left else ():
-            if (
-                supervisor.is_settled
-                and supervisor.gate.is_open
-                and (now := supervisor.status.choice)
-            ):
+            if supervisor.is_idle and supervisor.gate.is_open and (now := supervisor.status.setup):
                 log.info(
                     "%s: a node is stopping, so requests are held until it is back", supervisor.name
                 )
-                supervisor.send(Swap(now.drafter, now, selects=False))
+                supervisor.send(Swap(now.choice.drafter, now, is_change=False))
 
     def index_names(self) -> None:
-        self.by_served_name = {
-            served: supervisor
-            for name, supervisor in self.models.items()
-            if name not in self._leaving
-            for served in (name, *supervisor.model.aliases, *supervisor.adapter_names)
-        }
-
-    def held_gpus(self) -> dict[str, tuple[int, ...]]:
-        held = {name: self.gpus.held(name, each.model) for name, each in self.models.items()}
-        return {name: gpus for name, gpus in held.items() if gpus}
+        self.names.index(self.config, self.models)
 
     @contextlib.contextmanager
-    def reloading(self, engines: int) -> Iterator[None]:
+    def reloading(self, config: Config) -> Iterator[None]:
         """Meanwhile the server goes on even with no model that serves."""
-        self._is_reloading = True
-        self._launcher.share_cores(engines)
+        self.is_reloading, self.names.promised = True, frozenset(config.served_names)
         try:
             yield
         finally:
-            self._is_reloading = False
-            self._news.notify()
+            self.is_reloading, self.names.promised = False, frozenset()
+            self.claimed.clear()
+            self.news.notify()
 
-    def settle(self, server: Mapping[str, Any]) -> None:
-        """Makes `config` and the names say what is served, with these settings of the server."""
-        models = {name: supervisor.model for name, supervisor in self.models.items()}
-        settings = self.config.server.model_copy(update=server)
-        self.config = self.config.model_copy(update={"server": settings, "models": models})
+    def commit(self, config: Config, models: Mapping[str, Supervisor]) -> None:
+        """All names change in one step."""
+        self.config, self.models, self.arriving = config, dict(models), []
+        for name, supervisor in models.items():
+            supervisor.gate.name = name
         self.index_names()
+        self.news.notify()
 
-    async def add(self, resolved: ResolvedModel, gpus: Gpus) -> StartError | None:
-        """Returns once it serves. One that does not start is taken off again."""
-        supervisor = self._register(resolved.name, resolved.model)
-        self.gpus.assign(resolved.name, gpus)
-        self._run_model(resolved)
-        await self._news.until(lambda: supervisor.status.state != "starting")
-        if supervisor.status.state != "failed":
-            return None
-        await self.remove(resolved.name)
-        return supervisor.status.last_error
+    def add(self, setup: Setup) -> Supervisor:
+        """It gets no request until `commit` names it."""
+        supervisor = self._register(setup.resolved.name, setup.resolved.model)
+        self.arriving.append(supervisor)
+        self._run_model(supervisor, setup)
+        return supervisor
 
-    async def remove(self, name: str) -> None:
-        """Its requests in flight get drain_timeout."""
-        supervisor = self.models[name]
-        self._leaving.add(name)
-        self.index_names()
-        supervisor.gate.shut()
-        await supervisor.gate.drained(supervisor.model.drain_timeout)
-        supervisor.gate.shut(at_once=True)
-        (task := self._tasks.pop(name)).cancel()
-        await asyncio.wait([task])
+    async def remove(self, supervisor: Supervisor) -> None:
+        """One that has no name. Its requests in flight get drain_timeout."""
+        self.arriving = [each for each in self.arriving if each is not supervisor]
+        supervisor.gate.retire()
+        await first_of(
+            supervisor.gate.drain(lambda: bool(supervisor.kept.sleep)),
+            timeout=supervisor.model.drain_timeout,
+        )
+        supervisor.gate.interrupt(Reason.ENGINE_LOST)
+        if task := self._all.pop(supervisor):
+            task.cancel()
+            await asyncio.wait([task])
         await supervisor.gate.drained()
-        await self._launcher.stop_all(name)
-        del self.models[name], self.reporters[name]
-        self._leaving.remove(name)
+        await self.launcher.stop_all(supervisor)
 
     def _register(self, name: str, model: Model) -> Supervisor:
-        interval = self.config.server.log_interval
-        supervisor = Supervisor(
-            name, model, self._launcher, RestartPolicy(self._policy), self._news
-        )
-        self.models[name] = supervisor
-        self.reporters[name] = Reporter(name, supervisor.ledger, interval, time.monotonic())
-        self.index_names()
+        supervisor = Supervisor(name, model, self.launcher, RestartPolicy(self._policy), self.news)
+        self._all[supervisor] = None
         return supervisor
 
     async def refresh(self, patience: float) -> None:
@@ -182,24 +161,25 @@ class Fleet:
 
     async def drain(self) -> None:
         self.draining = True
-        for supervisor in self.models.values():
+        self.news.notify()
+        for supervisor in self._all:
             supervisor.gate.shut()
-        for supervisor in list(self.models.values()):
+        for supervisor in list(self._all):
             await supervisor.gate.drained()
 
     async def stop(self) -> None:
         """End the requests that remain, then the engines."""
         self._end_requests()
         await self.drain()
-        await self._launcher.stop_all()
+        await self.launcher.stop_all()
 
     def kill(self) -> None:
         self._end_requests()
-        self._launcher.kill_all()
+        self.launcher.kill_all()
 
     def _end_requests(self) -> None:
         self.draining = True
-        for supervisor in self.models.values():
+        for supervisor in self._all:
             supervisor.gate.shut(at_once=True)
 
     def _report_failures(self) -> None:
@@ -211,7 +191,7 @@ class Fleet:
         mistyped = not self.started and any(error.exit_status == 2 for error in failed.values())
         if mistyped or len(failed) == len(self.models):
             lines = (f"{name} could not be started: {error}" for name, error in failed.items())
-            fatal = DraftgateError("\n".join(lines) or "no model is left after the reload")
+            fatal = DraftgateError("\n".join(lines))
             fatal.exit_status = 2 if mistyped else 1
             raise fatal
         for name, error in failed.items():

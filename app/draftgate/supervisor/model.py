@@ -8,21 +8,19 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from draftgate.config.schema import NONE, Model
-from draftgate.drafters.resolved import ResolvedModel
 from draftgate.errors import DraftgateError
 from draftgate.speculation.setting import Length
-from draftgate.supervisor.adapters import Adapters
 from draftgate.supervisor.admission.gate import Gate
 from draftgate.supervisor.admission.ticket import Reason
-from draftgate.supervisor.choice import Choice
-from draftgate.supervisor.commands import Adjust, Command, Swap
-from draftgate.supervisor.counts import Labels, Ledger
+from draftgate.supervisor.commands import Adjust, Command, Park, Swap
+from draftgate.supervisor.counts import Labels, Ledger, Reporter
 from draftgate.supervisor.engine import diagnosis
 from draftgate.supervisor.engine.diagnosis import StartError
-from draftgate.supervisor.engine.fingerprint import fingerprint
 from draftgate.supervisor.engine.launcher import Launcher
 from draftgate.supervisor.engine.process import EngineProcess
+from draftgate.supervisor.kept.state import KeptState
 from draftgate.supervisor.restarts import RestartPolicy
+from draftgate.supervisor.setup import Choice, Setup
 from draftgate.supervisor.status import IllegalChange, Status, check_change
 from draftgate.waiting import Notifier, first_of
 
@@ -38,16 +36,22 @@ class Supervisor:
         self, name: str, model: Model, launcher: Launcher, restarts: RestartPolicy, news: Notifier
     ) -> None:
         """`news` is notified of every change of `status`."""
-        self.name = name
         self.gate = Gate(name, model)
         self.gate.refuse("model_loading", "is still loading. Try again shortly", 5)
-        self.ledger, self.adapters = Ledger(launcher.settings.metrics_window), Adapters()
+        self.ledger = Ledger(launcher.settings.metrics_window)
+        self.reporter = Reporter(self.ledger, launcher.settings.log_interval, time.monotonic())
+        self.kept = KeptState(model.max_stored_bytes)
+        self.kept.adapters.configured = model.adapter_paths
         self._launcher, self._restarts, self._news = launcher, restarts, news
-        self._status = Status(model, model.drafter)
+        self._status = Status(model)
         self._commands: deque[Command] = deque()
         """The first may be under way."""
         self._writer: asyncio.Task[Any] | None = None
         self._ready_since = 0.0
+
+    @property
+    def name(self) -> str:
+        return self.gate.name
 
     @property
     def status(self) -> Status:
@@ -61,17 +65,19 @@ class Supervisor:
         return self._status.model
 
     @property
-    def adapter_names(self) -> tuple[str, ...]:
-        return self.adapters.names(self.model.adapters)
+    def warnings(self) -> list[str]:
+        return [*self._status.warnings, *self.kept.adapters.warnings]
 
     @property
     def is_settled(self) -> bool:
-        """Whether no start, restart or swap is under way or due."""
+        """Whether no start, restart or swap is under way or due. A blocked restart is none."""
         status = self.status
-        return not status.is_swapping and (self.gate.is_open or status.state == "failed")
+        rests = self.gate.is_open or status.state == "failed" or status.is_blocked
+        return rests and not status.is_swapping
 
-    async def settled(self, timeout: float) -> None:
-        await self._news.until(lambda: self.is_settled or self._status.state == "stopped", timeout)
+    @property
+    def is_idle(self) -> bool:
+        return self.is_settled and not self._commands
 
     def send(self, command: Sent) -> Sent:
         if self._status.state == "stopped":
@@ -81,39 +87,41 @@ class Supervisor:
             self._news.notify()
         return command
 
-    async def run(self, resolved: ResolvedModel) -> None:
+    async def run(self, setup: Setup) -> None:
         """Until cancelled. The engine is then left running, for its last requests."""
-        self._writer, drafter = asyncio.current_task(), resolved.model.drafter
-        self._adopt(resolved)
-        self._update(selected=drafter, choice=Choice(drafter, resolved.plans[drafter]))
+        self._writer = asyncio.current_task()
+        self._adopt(setup)
         try:
             # No second try here: an operator is waiting for the cause.
-            if await self._start(self._choice):
+            if await self._start(setup):
                 self._give_up()
             while True:
                 engine = self._status.engine
                 asked = self._news.until(lambda: self._commands)
-                await first_of(asked, *([engine.fault] if engine else []))
+                pause = self._restarts.backoff_for_host if self._status.is_blocked else None
+                await first_of(asked, *([engine.fault] if engine else []), timeout=pause)
                 if self._commands:
                     error = await self._carry_out(self._commands[0])
                     self._commands.popleft().finish(error)
                     self._news.notify()
                 elif engine:
                     await self._recover(engine)
+                else:
+                    await self._bring_back(None)
         finally:
             self._update(state="stopped")
             for command in self._commands:
                 command.finish(_SHUTTING_DOWN)
 
     @property
-    def _choice(self) -> Choice:
-        assert self._status.choice
-        return self._status.choice
+    def _setup(self) -> Setup:
+        assert self._status.setup
+        return self._status.setup
 
     def _update(self, **changes: Any) -> None:
         if asyncio.current_task() is not self._writer:
             raise IllegalChange(f"only {self.name}'s own task may change it: send it a command")
-        if "state" in changes:
+        if changes.get("state", self._status.state) != self._status.state:
             check_change(self.name, self._status.state, changes["state"])
         self._status = replace(self._status, **changes)
         self._news.notify()
@@ -123,27 +131,31 @@ class Supervisor:
         match command:
             case Swap():
                 if error := await self._swap(command):
-                    log.error("%s: swap to %s failed: %s", self.name, command.choice.drafter, error)
+                    drafter = command.setup.choice.drafter
+                    log.error("%s: swap to %s failed: %s", self.name, drafter, error)
                 return error
-            case Adjust():
-                if command.length is not None and (error := await self._set_length(command.length)):
+            case Park() if self._status.state != "failed":
+                return await self._park(forces=command.forces)
+            case Adjust(length, selected, resolved):
+                if length is not None and (error := await self._set_length(length)):
                     return f"The length was not changed: {error}."
-                if command.keeps_drafter:
-                    self._update(selected=self._choice.drafter)
-                if command.resolved:
-                    self._adopt(command.resolved)
+                now = self._setup
+                self._adopt(
+                    replace(
+                        now, selected=selected or now.selected, resolved=resolved or now.resolved
+                    )
+                )
         return None
 
-    def _adopt(self, resolved: ResolvedModel) -> None:
-        model = resolved.model
-        self._update(resolved=resolved, model=model, plans=resolved.plans)
+    def _adopt(self, setup: Setup) -> None:
+        self._update(setup=setup, model=(model := setup.resolved.model))
         self.gate.set_limits(model)
-        if (engine := self._status.engine) and engine.drafter == model.drafter:
-            self._update(selected=model.drafter)
+        self.kept.adapters.configured = setup.adapters
+        self.kept.responses.records.set_limit(model.max_stored_bytes)
 
     async def _set_length(self, length: Length) -> str | None:
         if not (engine := self._status.engine):
-            return "the model has failed"
+            return "the model has no engine"
         setting = asyncio.create_task(engine.client.set_length(length))
         try:
             # A frozen engine must not hold up its own restart, or the commands behind this one.
@@ -156,46 +168,43 @@ class Supervisor:
             return str(error)
         finally:
             setting.cancel()
-        self._update(choice=self._choice.with_length(length))
+        self._adopt(replace(self._setup, choice=self._setup.choice.with_length(length)))
         return None
 
-    async def _start(self, choice: Choice, new: ResolvedModel | None = None) -> StartError | None:
-        """`new` settings are taken on only if the engine starts with them."""
-        began, resolved = time.monotonic(), new or self._status.resolved
-        assert resolved
-        weights = await asyncio.to_thread(fingerprint, resolved.model, choice.plan)
+    async def _start(self, setup: Setup) -> StartError | None:
+        """`setup` is taken on only if the engine starts with it."""
+        began = time.monotonic()
         try:
-            engine, warnings = await self._launcher.start(resolved, choice, self.adapters)
-        except StartError as error:
-            incident = diagnosis.at_start(
-                error, resolved.model.model, choice, resolved.target_findings
+            engine, setup, warnings = await self._launcher.start(
+                self, setup, self._setup.files or {}, self.kept
             )
+        except StartError as error:
+            incident = diagnosis.at_start(error, setup)
             self._update(last_incident=incident)
             return incident.error
-        if new:
-            self._adopt(new)
-        tasks = engine.client.abilities.tasks
-        self._update(
-            engine=engine, choice=choice, start_warnings=warnings, weights=weights, tasks=tasks
-        )
+        self._adopt(setup)
+        tasks, choice = engine.client.abilities.tasks, setup.choice
+        self._update(engine=engine, start_warnings=warnings, tasks=tasks, has_served=True)
         self._ready_since = time.monotonic()
         self.ledger.open(Labels(choice.drafter, choice.method), self._ready_since)
         engine.begin_service(
             lambda: self.model.stall_timeout,
             self.gate.in_use,
             lambda counts: self.ledger.add(counts, time.monotonic()),
+            self.kept.responses.follow(engine.client),
         )
+        self._restarts.started()
         self._open(engine)
         seconds = self._ready_since - began
         log.info("%s: ready in %.0f s, drafter %s", self.name, seconds, choice.drafter)
         return None
 
     def _open(self, engine: EngineProcess) -> None:
-        self._update(state="ready")
+        self._update(state="ready", is_blocked=False)
         self.gate.open(engine)
 
     def _give_up(self) -> None:
-        self._update(state="failed")
+        self._update(state="failed", is_blocked=False)
         self.gate.refuse("model_failed", "could not be started. The server's log says why", 60)
 
     def _count_restart(self, reason: str) -> None:
@@ -204,6 +213,7 @@ class Supervisor:
 
     async def _stop(self, engine: EngineProcess) -> None:
         self._update(engine=None)
+        self._restarts.served(time.monotonic() - self._ready_since)
         if engine.fault.done():
             fault = engine.fault.result()
             incident = diagnosis.in_service(StartError(fault, engine.log), engine.drafter)
@@ -217,82 +227,103 @@ class Supervisor:
     async def _recover(self, engine: EngineProcess) -> None:
         self._update(state="restarting")
         self.gate.hold()
-        fault, served = engine.fault.result(), time.monotonic() - self._ready_since
-        self._restarts.failed_in_service(served, self.gate.failure_series(), by_host=fault.by_host)
+        fault, series = engine.fault.result(), self.gate.failure_series()
         await self._stop(engine)
+        if not fault.by_host:
+            self._restarts.failed_in_service(series)
         await self._bring_back(fault.reason)
 
-    async def _bring_back(self, reason: str) -> None:
+    async def _bring_back(self, reason: str | None) -> None:
+        """Returns early if the host blocks it. `run` calls it again then, with no `reason`."""
         failed_starts = 0
         while True:
-            limit, status = self.model.max_restarts, self._status
-            if self._restarts.is_exhausted(limit) and self._choice.drafter != NONE:
-                log.error("%s: keeps failing with %s, trying without", self.name, status.selected)
-                self._update(choice=Choice(NONE, status.plans[NONE]))
+            limit, setup = self.model.max_restarts, self._setup
+            if self._restarts.is_exhausted(limit) and setup.choice.drafter != NONE:
+                log.error("%s: keeps failing with %s, trying without", self.name, setup.selected)
+                self._adopt(_without_drafter(setup))
                 self._restarts.drafter_dropped()
                 failed_starts = 0
-            await asyncio.sleep(self._restarts.backoff)
-            self._count_restart(reason)
-            if not (error := await self._start_when_host_allows()):
+            if reason:
+                await asyncio.sleep(self._restarts.backoff)
+                self._count_restart(reason)
+            if not (error := await self._start(self._setup)):
                 return None
+            if error.fault.by_host:
+                return await self._note_block(error)
             self._restarts.failed_to_start()
             failed_starts, reason = failed_starts + 1, "crash"
             # An engine that starts and later dies is always worth another start.
-            if self._choice.drafter == NONE and failed_starts >= limit:
+            if self._setup.choice.drafter == NONE and failed_starts >= limit:
                 return self._give_up()
             log.error("%s: restart failed: %s", self.name, error)
 
-    async def _start_when_host_allows(self) -> StartError | None:
-        """A start that the host blocks counts against neither the drafter nor the model."""
-        tries = 0
-        while (error := await self._start(self._choice)) and error.fault.by_host:
-            if tries % 8 == 0:
-                log.error("%s: the host blocks the restart, which is retried: %s", self.name, error)
-            await asyncio.sleep(self._restarts.backoff_for_host(tries))
-            tries += 1
-        return error
+    async def _note_block(self, error: StartError) -> None:
+        """It counts against neither the model nor the drafter, unless that proves the cause."""
+        self._update(state="restarting", is_blocked=True)
+        if self._restarts.blocked_by_host() % 8 == 1:
+            log.error("%s: the host blocks the restart, which is retried: %s", self.name, error)
+        setup = self._setup
+        if setup.choice.drafter == NONE or not self._restarts.doubts_host or self._commands:
+            return
+        if not await self._start(_without_drafter(setup)):
+            # The host may have been mended just now. If not, this swap fails and goes back.
+            self.send(Swap(NONE, setup))
 
-    async def _swap(self, swap: Swap) -> str | None:
-        engine, choice = self._status.engine, swap.choice
-        self._update(last_swap=swap)
-        if swap.resolved is None:
-            self._update(plans={**self._status.plans, choice.drafter: choice.plan})
-        if swap.previous == choice.drafter:
-            log.info("%s: swapping the engine for a new one", self.name)
-        else:
-            log.info("%s: swapping drafter %s for %s", self.name, swap.previous, choice.drafter)
+    async def _park(self, *, forces: bool) -> str | None:
         self.gate.hold()
-        if engine:
-            if not await self._drain(engine):
+        if engine := self._status.engine:
+            if not await self._drain(engine) and not forces:
                 self._open(engine)
                 return (
                     f"requests were still running after drain_timeout "
                     f"({self.model.drain_timeout:g} s), so nothing was changed"
                 )
             await self._stop(engine)
-        self._update(state="swapping")
+        self._update(state="swapping", is_blocked=False)
+        return None
+
+    async def _swap(self, swap: Swap) -> str | None:
+        engine, was, drafter = self._status.engine, self._status.state, swap.setup.choice.drafter
+        self._update(last_swap=swap)
+        if swap.previous == drafter:
+            log.info("%s: swapping the engine for a new one", self.name)
+        else:
+            log.info("%s: swapping drafter %s for %s", self.name, swap.previous, drafter)
+        if refusal := await self._park(forces=swap.forces):
+            return refusal
         crashed = engine.fault.result().reason if engine and engine.fault.done() else None
         self._count_restart(crashed or "swap")
-        gpus = self._launcher.gpus
-        before = gpus.assigned(self.name)
-        gpus.assign(self.name, swap.devices if swap.resolved else before)
-        if not (error := await self._start(choice, swap.resolved)):
-            if swap.selects:
-                self._update(selected=choice.drafter)
+        if not swap.is_change:
+            self._adopt(swap.setup)
+        if not (error := await self._start(swap.setup)):
+            if swap.is_change:
                 self._restarts.drafter_selected()
+                self.gate.lift_quarantine()
             return None
-        gpus.assign(self.name, before)
-        log.error("%s: %s did not start, going back", self.name, choice.drafter)
-        if engine:
-            await self._bring_back("swap")
-        else:
+        log.error("%s: %s did not start, going back", self.name, drafter)
+        if was == "failed":
             self._give_up()
-        serving = f"the drafter '{self._choice.drafter}'" if self._status.engine else "nothing"
+        elif was != "swapping" or not swap.is_change:  # Else another may have its GPUs by now.
+            await self._bring_back("swap")
+        serving = (
+            f"the drafter '{self._setup.choice.drafter}'" if self._status.engine else "nothing"
+        )
         return f"it did not start, and {serving} serves now. Cause: {error}"
 
     async def _drain(self, engine: EngineProcess) -> bool:
+        async def finish() -> None:
+            sleep, stats = self.kept.sleep, engine.client.stats
+            await self.gate.drain(asleep=lambda: bool(sleep))
+            while await stats.refresh(2) and stats.value and stats.value.background_responses:
+                if sleep:
+                    break
+                await asyncio.sleep(0.1)
+
         self._update(state="draining")
-        ended = await first_of(self.gate.drained(), engine.fault, timeout=self.model.drain_timeout)
-        if ended and not engine.fault.done():
-            await engine.client.stats.refresh(2)  # Its last counts.
+        ended = await first_of(finish(), engine.fault, timeout=self.model.drain_timeout)
+        await first_of(self.kept.responses.update(), engine.fault)
         return ended
+
+
+def _without_drafter(setup: Setup) -> Setup:
+    return replace(setup, choice=Choice(NONE, setup.resolved.plans[NONE]))

@@ -5,15 +5,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from draftgate.config.schema import Model
-from draftgate.drafters.plan import Plan
-from draftgate.drafters.resolved import ResolvedModel
 from draftgate.messages.launch import EngineStats, LengthState
-from draftgate.supervisor.choice import Choice
 from draftgate.supervisor.commands import Swap
 from draftgate.supervisor.engine import canary
 from draftgate.supervisor.engine.diagnosis import Incident, StartError
-from draftgate.supervisor.engine.fingerprint import Fingerprint
 from draftgate.supervisor.engine.process import EngineProcess
+from draftgate.supervisor.setup import Choice, Setup
 
 State = Literal["starting", "ready", "draining", "swapping", "restarting", "failed", "stopped"]
 
@@ -22,8 +19,8 @@ NEXT: dict[State, tuple[State, ...]] = {
     "starting": ("ready", "failed", "stopped"),
     "ready": ("draining", "restarting", "stopped"),
     "draining": ("ready", "swapping", "stopped"),
-    "swapping": ("ready", "failed", "stopped"),
-    "restarting": ("ready", "failed", "stopped"),
+    "swapping": ("ready", "restarting", "failed", "stopped"),
+    "restarting": ("ready", "swapping", "failed", "stopped"),
     "failed": ("swapping", "stopped"),
     "stopped": (),
 }
@@ -42,21 +39,31 @@ def check_change(name: str, state: State, new: State) -> None:
 @dataclass(frozen=True)
 class Status:
     model: Model
-    selected: str
-    """The operator's drafter, which `choice` departs from after a fallback."""
     state: State = "starting"
-    resolved: ResolvedModel | None = None
+    setup: Setup | None = None
     """None until the check has run."""
-    plans: Mapping[str, Plan] = field(default_factory=dict)
-    choice: Choice | None = None
     engine: EngineProcess | None = None
+    has_served: bool = False
+    is_blocked: bool = False
+    """Whether a restart is waiting for the host to be mended."""
     start_warnings: tuple[str, ...] = ()
-    weights: Fingerprint = frozenset()
-    """Of the local checkpoints, as the engine loaded them."""
     tasks: tuple[str, ...] = ()
     restarts: Mapping[str, int] = field(default_factory=lambda: dict.fromkeys(_REASONS, 0))
     last_incident: Incident | None = None
     last_swap: Swap | None = None
+
+    @property
+    def choice(self) -> Choice | None:
+        return self.setup.choice if self.setup else None
+
+    @property
+    def selected(self) -> str:
+        return self.setup.selected if self.setup else self.model.drafter
+
+    @property
+    def drafter(self) -> str:
+        """The one that serves."""
+        return self.setup.choice.drafter if self.setup else self.selected
 
     @property
     def is_up(self) -> bool:
@@ -81,7 +88,7 @@ class Status:
 
     @property
     def fallen_back(self) -> bool:
-        return self.choice is not None and self.choice.drafter != self.selected
+        return self.drafter != self.selected
 
     @property
     def warnings(self) -> list[str]:

@@ -91,7 +91,7 @@ class Fitting:
     ) -> None:
         # In a file, since arguments are public and the job may hold a hub token.
         file = Path(self._job.folder, "job.json")
-        file.write_text(self._job.model_dump_json())
+        file.write_text(self._job.model_dump_json(), "utf-8")
         self._log.parent.mkdir(exist_ok=True)
         try:
             run_module(

@@ -6,6 +6,7 @@ import itertools
 from dataclasses import dataclass
 
 from draftgate.config.schema import NONE, Config, Drafter, only_model
+from draftgate.drafters.resolved import resolve_config
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.host import hardware
 from draftgate.measuring.client import Client
@@ -18,7 +19,6 @@ from draftgate.training.fitting import Fitting
 from draftgate.training.head_spec import HeadSpec
 from draftgate.training.split import Split
 from draftgate.training.workspace import Record, Workspace, gigabytes
-from draftgate.tuning.arms import resolve_subject
 from draftgate.tuning.results import Results
 from draftgate.tuning.run import measure, plan_results
 
@@ -120,9 +120,8 @@ class Pipeline:
         model = self.with_head(self._config).models[self._name]
         rivals = {k: v for k, v in model.drafters.items() if k in (model.drafter, self.head)}
         model = model.model_copy(update={"drafters": rivals})
-        resolved, subject = resolve_subject(
-            self._config.model_copy(update={"models": {self._name: model}})
-        )
+        resolved = resolve_config(self._config.model_copy(update={"models": {self._name: model}}))
+        subject = resolved.models[self._name]
         sample = Sample(self._args.prompts.absolute().name, len(prompts.aside), prompts.aside)
         planned = plan_results(self._args, subject, sample)
         planned.incumbent = None if model.drafter == NONE else model.drafter

@@ -1,37 +1,19 @@
 """The engines that a run compares, all made from the user's one config."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from draftgate.config.dump import digest
 from draftgate.config.schema import NONE, Config, Drafter, Model, only_model
-from draftgate.config.vllm.facts import target_vllm
-from draftgate.config.vllm.versions import NEWEST
 from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
-from draftgate.drafters.checks.sampling import refused_default, without_refused_default
 from draftgate.drafters.plan import Plan, plan_drafter
-from draftgate.drafters.resolved import ResolvedConfig, ResolvedModel, resolve_config
-from draftgate.errors import ConfigError
+from draftgate.drafters.resolved import ResolvedModel
 from draftgate.messages.variables import SELECTIVE
-from draftgate.prompts.sample import Sample
 from draftgate.speculation.setting import AUTO
 from draftgate.tuning.results import SUFFIX_CACHE, Arm, OptionChange, Recommendation
 
 _SECRET = re.compile(r"(^|_)(token|key|secret|password|credentials?)$|secret", re.IGNORECASE)
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
-
-
-def resolve_subject(config: Config) -> tuple[ResolvedConfig, ResolvedModel]:
-    """The config and its one model, which must be able to run with no drafter."""
-    name, model = only_model(config)
-    resolved = resolve_config(config)
-    if resolved.models[name].plans[NONE].speculation:
-        raise ConfigError(
-            f"{model.model} brings its own drafter, so there is no baseline to compare with. Name "
-            "the model that it was trained for, and give this one with --spec-model"
-        )
-    return resolved, resolved.models[name]
 
 
 def arm_for(subject: ResolvedModel, drafter: str, lengths: tuple[int, ...] | None) -> Arm:
@@ -158,36 +140,3 @@ def with_winner(model: Model, arm: Arm, winner: Recommendation) -> Model:
 def _with(model: Model, drafter: str, **settings: Any) -> Model:
     changed = Drafter.model_validate(model.drafters[drafter].model_dump() | settings)
     return model.model_copy(update={"drafters": {**model.drafters, drafter: changed}})
-
-
-def level_config(config: Config) -> tuple[Config, list[str]]:
-    """With notes on what was changed."""
-    models, notes = dict(config.models), []
-    for name, model in config.models.items():
-        cache = CheckpointCache()
-        origins = (refused_default(model, each, cache) for each in (NONE, *model.drafters))
-        if origin := next(filter(None, origins), None):
-            models[name] = without_refused_default(model)
-            notes.append(
-                f"{origin} sets min_p, which this vLLM refuses beside a drafter. It is off for "
-                "every arm, and in the written config if a drafter wins."
-            )
-    return config.model_copy(update={"models": models}), notes
-
-
-def level_sample(sample: Sample, model: Model) -> Sample:
-    vllms = [target_vllm(model.environment(each)) for each in (NONE, *model.drafters)]
-    refused = {key: vllm for vllm in vllms for key in vllm.facts.refused_sampling}
-    prompts, notes = sample.prompts, list(sample.notes)
-    for key, vllm in refused.items():
-        if count := sum(bool(prompt.settings.get(key)) for prompt in prompts):
-            prompts = [
-                replace(prompt, settings={k: v for k, v in prompt.settings.items() if k != key})
-                for prompt in prompts
-            ]
-            notes.append(
-                f"{count:,} of the prompts set {key}, which {vllm.name} refuses beside a drafter. "
-                "It is left out for every arm. In service such requests get a 400, unless you use "
-                f"vLLM {NEWEST.name}."
-            )
-    return replace(sample, prompts=prompts, notes=notes)

@@ -6,8 +6,6 @@ from datetime import UTC, datetime
 
 from draftgate.config.dump import to_yaml
 from draftgate.config.schema import NONE, Config
-from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
-from draftgate.drafters.checks.sampling import refused_default, without_refused_default
 from draftgate.drafters.resolved import ResolvedModel
 from draftgate.host import hardware
 from draftgate.measuring.progress import say
@@ -76,7 +74,5 @@ def winning_config(results: Results, config: Config, command: str) -> str:
     winner = results.recommendation
     assert winner  # `measure` has chosen.
     model = with_winner(config.models[results.name], results.arm(winner.drafter), winner)
-    if winner.drafter != NONE and refused_default(model, winner.drafter, CheckpointCache()):
-        model = without_refused_default(model, winner.drafter)
     config = config.model_copy(update={"models": config.models | {results.name: model}})
     return config_comment(results.name, winner, command) + to_yaml(config)

@@ -20,6 +20,8 @@ def apply_drafter_flags(model: dict[str, Any], flags: dict[str, Any]) -> None:
     for flag, value in flags.items():
         if value is True:
             raise ConfigError(f"{as_flag(flag)} needs a value")
+    if fields.is_off(flags.get("spec_model")):
+        flags = {"drafter": NONE}
     keys = _speculative_config(flags.get("speculative_config", {}))
     keys |= {key: flags[flag] for flag, key in _KEY_OF_FLAG.items() if flag in flags}
     drafters = model.setdefault("drafters", {})

@@ -34,8 +34,6 @@ class Facts(msgspec.Struct, frozen=True):
     keys: dict[str, Value]
     refusals: dict[str, dict[str, str]]
     """By `key` or `key=choice`, then by the method that it was tried with: vLLM's words."""
-    refused_sampling: tuple[str, ...]
-    """The fields of a request that get a 400 whenever there is a drafter."""
     drafters: dict[str, frozenset[str]]
     """The architectures that each method loads."""
     speculators: dict[str, tuple[str, ...]]

@@ -21,7 +21,6 @@ _COPY_WORDS = re.compile(
     r"(nv|mx)?fp\d+|bf16|int\d|w\d+a\d+|(mlx)?\d+bit|awq|gptq|gguf|mlx|bnb|hf|quantized|dynamic"
     r"|block|static|quark|unsloth|autoround"
 )
-_GENERATION = "generation_config.json"
 _INDEX = "model.safetensors.index.json"
 
 
@@ -70,7 +69,10 @@ class Checkpoint:
         self._files = files
         self._parsed: dict[str, dict[str, Any] | None] = {}
         if (data := files.read("config.json")) is None:
-            raise Unreadable(f"{source} has no config.json. Name the folder that holds one.")
+            # vLLM has other formats, but none without a file.
+            is_empty = isinstance(files, LocalFiles) and not any(files.path.glob("*"))
+            message = f"{source} has no config.json. Name the folder that holds one."
+            raise Unreadable(message, "absent" if is_empty else None)
         self.config = Settings(self._parse("config.json", data))
         self.is_plain_utf8 = json.detect_encoding(data) == "utf-8"
 
@@ -90,9 +92,6 @@ class Checkpoint:
     def architecture(self) -> str:
         names = self.config.get("architectures")
         return str(names[0]) if isinstance(names, list) and names else ""
-
-    def generation_config(self) -> Settings:
-        return self.settings_in(_GENERATION)
 
     def settings_in(self, file: str) -> Settings:
         """Empty if there is no such file."""
@@ -221,7 +220,9 @@ def _locate(
     if "://" in source:
         raise Unreadable(f"{source} is remote storage. To check it, copy it to a folder.")
     if source.startswith(("/", ".")) or source.count("/") > 1:
-        raise Unreadable(f"there is no folder {source}. Check the path, and that it is mounted.")
+        raise Unreadable(
+            f"there is no folder {source}. Check the path, and that it is mounted.", "absent"
+        )
     from draftgate.drafters.checkpoints.hub import Repository
 
     return Repository(source, str(revision) if revision else None, subfolder, options, env)

@@ -2,14 +2,21 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol
 
 # safetensors' own limit on a header. No config or index comes near it.
 MAX_BYTES = 100_000_000
 
+Cause = Literal["absent", "hub"]
+"""vLLM will not find it here either; or the hub failed us, and may yet answer vLLM."""
+
 
 class Unreadable(Exception):
     """A checkpoint cannot be inspected. The message gives the cause and the remedy."""
+
+    def __init__(self, message: str, cause: Cause | None = None) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class Files(Protocol):

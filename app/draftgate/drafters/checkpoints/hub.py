@@ -4,7 +4,9 @@ huggingface_hub's own downloads take their endpoint, timeouts and offline switch
 while each model here has an environment of its own. So the requests are made directly.
 """
 
+import functools
 import os
+import ssl
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,7 +22,15 @@ from draftgate.drafters.checkpoints.files import MAX_BYTES, Unreadable, read_fil
 
 QUIET_SECONDS = 5.0
 TOTAL_SECONDS = 30.0
+PAUSES = (1.0, 2.0)
+_LONGEST_PAUSE = 20
 _TOKEN_REMEDY = "set HF_TOKEN to a token that has access"
+
+
+class _Passing(Unreadable):
+    def __init__(self, message: str, retry_after: str = "") -> None:
+        super().__init__(message, "hub")
+        self.retry_after = int(retry_after) if retry_after.isdecimal() else 0
 
 
 class Repository:
@@ -35,7 +45,9 @@ class Repository:
         try:
             validate_repo_id(repo)
         except ValueError as error:
-            raise Unreadable(f"{repo} is neither a folder nor a hub id. Check it.") from error
+            raise Unreadable(
+                f"{repo} is neither a folder nor a hub id. Check it.", "absent"
+            ) from error
         self._repo, self._revision, self._subfolder = repo, revision or "main", subfolder
         self._options, self._own_env = options, env
         self._env = {**os.environ, **env}
@@ -57,7 +69,7 @@ class Repository:
         # The hub comes first, since vLLM too would replace a stale copy.
         if self._failure is None:
             try:
-                return self._fetch(name, start, size)
+                return self._fetch_patiently(name, start, size)
             except Unreadable as failure:
                 self._failure = failure
         if cached := self._cached(name):
@@ -66,6 +78,15 @@ class Repository:
         if name.endswith(".index.json"):
             return None
         raise self._failure
+
+    def _fetch_patiently(self, name: str, start: int, size: int) -> bytes | None:
+        """With a copy in the cache, there is no need to wait."""
+        for pause in () if self._cached(name) else PAUSES:
+            try:
+                return self._fetch(name, start, size)
+            except _Passing as failure:
+                time.sleep(min(failure.retry_after or pause, _LONGEST_PAUSE))
+        return self._fetch(name, start, size)
 
     def _fetch(self, name: str, start: int, size: int) -> bytes | None:
         endpoint = (self._env.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
@@ -81,6 +102,7 @@ class Repository:
                 timeout=QUIET_SECONDS,
                 follow_redirects=True,
                 proxy=self._proxy(httpx.URL(url)),
+                verify=_trust(self._env.get("SSL_CERT_FILE"), self._env.get("SSL_CERT_DIR")),
             ) as response:
                 if response.is_success:
                     # A mirror may ignore the range and send the file from its start.
@@ -91,10 +113,14 @@ class Repository:
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, ImportError) as error:
             # The text of other errors can quote the token.
             cause = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__
-            raise Unreadable(
+            message = (
                 f"the hub cannot be reached for {self._repo} ({cause}). Check the network, the "
                 "proxy and HF_ENDPOINT, or give a local folder."
-            ) from error
+            )
+            may_pass = isinstance(
+                error, httpx.TimeoutException | httpx.RemoteProtocolError | httpx.ReadError
+            )
+            raise (_Passing(message) if may_pass else Unreadable(message, "hub")) from error
 
     def _raise_unless_absent(self, response: httpx.Response, name: str) -> None:
         status, code = response.status_code, response.headers.get("X-Error-Code")
@@ -103,20 +129,26 @@ class Repository:
                 f"{self._repo} is gated. Accept its terms on the hub, and {_TOKEN_REMEDY}."
             )
         if code == "RevisionNotFound":
-            raise Unreadable(f"{self._repo} has no revision '{self._revision}'. Check `revision`.")
+            raise Unreadable(
+                f"{self._repo} has no revision '{self._revision}'. Check `revision`.", "absent"
+            )
         if code == "EntryNotFound" or (status == 404 and name != "config.json"):
             return
         if status in (401, 404):
             raise Unreadable(
                 f"{self._repo} is no folder here, and the hub has no such repository. Check the "
-                f"spelling; if it is private, {_TOKEN_REMEDY}."
+                f"spelling; if it is private, {_TOKEN_REMEDY}.",
+                "absent",
             )
         if status == 403:
             raise Unreadable(
                 f"the hub refuses access to {self._repo} (HTTP 403). Check the id, and "
                 f"{_TOKEN_REMEDY}."
             )
-        raise Unreadable(f"the hub answered HTTP {status} for {self._repo}. Try again later.")
+        message = f"the hub answered HTTP {status} for {self._repo}. Try again later."
+        if status in (408, 429) or status >= 500:
+            raise _Passing(message, response.headers.get("Retry-After", ""))
+        raise Unreadable(message, "hub")
 
     def _cached(self, name: str) -> Path | None:
         usual = self._env.get("HF_HUB_CACHE") or self._env.get("HUGGINGFACE_HUB_CACHE")
@@ -159,6 +191,16 @@ class Repository:
 
     def _is_on(self, variable: str) -> bool:
         return self._env.get(variable, "").strip().lower() in ("1", "on", "yes", "true")
+
+
+@functools.cache
+def _trust(file: str | None, folder: str | None) -> ssl.SSLContext:
+    """The system's certificates too, where a company's are: vLLM's downloads trust them."""
+    context = httpx.create_ssl_context(trust_env=False)
+    context.load_default_certs()
+    if file or folder:
+        context.load_verify_locations(file or None, folder or None)
+    return context
 
 
 def _first_bytes(response: httpx.Response, size: int) -> bytes:

@@ -8,7 +8,9 @@ from types import ModuleType
 
 from draftgate.config.vllm.versions import NAMES, since
 from draftgate.engine.patches import drafter_switch, graphs, reports, suffix, triton_interpreter
-from draftgate.engine.patches.v032 import named_logprobs, sampler
+from draftgate.engine.patches.answers import limits, lora, seeds
+from draftgate.engine.patches.v032 import named_logprobs, processors, sampler
+from draftgate.engine.patches.v032 import seeds as seeds_v1
 from draftgate.host import installed
 from draftgate.messages.variables import SELECTIVE, interpreter_requested
 
@@ -32,6 +34,11 @@ _V032 = ("0.32",)
 _SKIPPING = "Skips the drafter at length 0, and times it."
 _UNSKIPPED = "the drafter runs at length 0, so `auto` can be slower than no drafter"
 _SUFFIX = "Under `tune`, keeps the suffix drafter from remembering the measured answers."
+_SEEDS = "Draws a seeded request's tokens as with no drafter, and accepts the drafts that match."
+_UNREPEATABLE = "a seed's text depends on the drafts, so `auto` does not repeat it"
+_PLAIN_LAYERS = "Gives a head the target's shared layers without their LoRA wrappers."
+_HEAD_DIES = "a head that shares the target's embeddings kills an engine that has LoRA"
+_REFUSED = "`logit_bias` and `min_p` get a 400 beside a drafter"
 _FLATTERED = "`tune` overrates the suffix drafter"
 
 PATCHES = (
@@ -89,6 +96,62 @@ PATCHES = (
         "one request with many bad items holds up all others",
     ),
     Patch(
+        "seeds",
+        "vllm.v1.worker.gpu.spec_decode.rejection_sampler",
+        _SEEDS,
+        _UNREPEATABLE,
+        on_import=seeds.patch_rejection,
+    ),
+    Patch(
+        "full_context",
+        "vllm.config.vllm",
+        "Extends a draft model's RoPE table to the target's context.",
+        "a draft model with a shorter context lowers the engine's",
+        since("0.35"),
+        on_import=limits.keep_context,
+    ),
+    Patch(
+        "beam_lists",
+        "vllm.sampling_params",
+        "Lets a beam search have `allowed_token_ids` beside a drafter.",
+        "such a request gets a 400",
+        since("0.35"),
+        on_import=limits.allow_beam_lists,
+    ),
+    Patch(
+        "stored_responses",
+        "vllm.entrypoints.openai.responses.serving",
+        "Bounds the memory of stored responses, and gives the gateway a copy.",
+        "they grow without end, and are lost with the engine",
+    ),
+    Patch(
+        "adapter_loads",
+        "vllm.v1.engine.async_llm",
+        "Makes each load of an adapter a version of its own, and fails requests for a lost one.",
+        "an engine with LoRA cannot start",
+    ),
+    Patch(
+        "adapter_versions",
+        "vllm.lora.request",
+        "Lets two versions of an adapter share a batch.",
+        "loading an adapter again while it is in use can kill the engine",
+        on_import=lora.tell_versions_apart,
+    ),
+    Patch(
+        "lost_adapters",
+        "vllm.lora.worker_manager",
+        "Marks an evicted adapter that cannot be read again as it was, and goes on.",
+        "a request for an evicted adapter whose files have gone kills the engine",
+        on_import=lora.survive_lost_files,
+    ),
+    Patch(
+        "head_without_lora",
+        "vllm.v1.worker.gpu.spec_decode.speculator",
+        _PLAIN_LAYERS,
+        _HEAD_DIES,
+        on_import=lora.share_plain_layers("DraftModelSpeculator"),
+    ),
+    Patch(
         "suffix_memory",
         "vllm.v1.worker.gpu.spec_decode.suffix.speculator",
         _SUFFIX,
@@ -131,6 +194,62 @@ PATCHES = (
         _UNSKIPPED,
         _V032,
         on_import=drafter_switch.patch_v1,
+    ),
+    Patch(
+        "seeds_v1",
+        "vllm.v1.sample.rejection_sampler",
+        f"{_SEEDS} For Model Runner V1.",
+        _UNREPEATABLE,
+        _V032,
+        on_import=seeds_v1.patch_rejection,
+    ),
+    Patch(
+        "seeds_long_prompts",
+        "vllm.v1.worker.gpu_model_runner",
+        "Draws nothing for a seeded request until its whole prompt is computed.",
+        "on a CPU, a seeded prompt that takes more than one step kills the engine",
+        _V032,
+        on_import=seeds_v1.patch_runner,
+    ),
+    Patch(
+        "logit_processors",
+        "vllm.v1.sample.logits_processor",
+        "Builds the processors for `logit_bias` and `min_p` beside a drafter.",
+        _REFUSED,
+        _V032,
+        on_import=processors.build_all,
+    ),
+    Patch(
+        "logit_processors_drafts",
+        "vllm.v1.sample.rejection_sampler",
+        "Applies those two to drafts, and counts drafts towards `min_tokens`.",
+        f"{_REFUSED}, and an answer can run past the end that `min_tokens` allows",
+        _V032,
+        on_import=processors.apply_to_drafts,
+    ),
+    Patch(
+        "logit_processors_allowed",
+        "vllm.sampling_params",
+        "Stops refusing those two beside a drafter.",
+        _REFUSED,
+        _V032,
+        on_import=processors.lift_refusal,
+    ),
+    Patch(
+        "head_without_lora_v1",
+        "vllm.v1.spec_decode.llm_base_proposer",
+        f"{_PLAIN_LAYERS} For Model Runner V1.",
+        _HEAD_DIES,
+        _V032,
+        on_import=lora.share_plain_layers("SpecDecodeBaseProposer"),
+    ),
+    Patch(
+        "base_rows",
+        "vllm.lora.ops.torch_ops.lora_ops",
+        "On a CPU, keeps adapters off the rows of a batch that ask for none.",
+        "an adapter can answer a request for the base model",
+        _V032,
+        on_import=lora.mask_base_rows,
     ),
     Patch(
         "sampler_settings",

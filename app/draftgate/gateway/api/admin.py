@@ -27,13 +27,18 @@ def admin_routes(fleet: Fleet, recorders: Recorders, reloader: Reloader) -> APIR
     router = APIRouter(prefix="/admin")
 
     def view(supervisor: Supervisor) -> views.ModelView:
-        return model_view(fleet, supervisor, recorders.get(supervisor.name))
+        return model_view(
+            fleet,
+            supervisor,
+            None if supervisor in fleet.arriving else recorders.get(supervisor.name),
+        )
 
     @router.get("/models")
     async def list_models() -> views.ModelsView:
         await fleet.refresh(SCRAPE_PATIENCE)
         return views.ModelsView(
-            models=list(map(view, fleet.models.values())), last_reload=reloader.last
+            models=list(map(view, [*fleet.models.values(), *fleet.arriving])),
+            last_reload=reloader.last,
         )
 
     @router.post("/reload")
@@ -49,7 +54,7 @@ def admin_routes(fleet: Fleet, recorders: Recorders, reloader: Reloader) -> APIR
         except ReloadDenied as denied:
             raise _refusal(denied) from None
         if found.outcome == "failed":
-            raise ApiError(502, "reload_failed", f"Any other change was applied.\n{found.error}")
+            raise ApiError(502, "reload_failed", str(found.error))
         response.status_code = 202 if found.outcome == "running" else 200
         return found
 
@@ -60,17 +65,11 @@ def admin_routes(fleet: Fleet, recorders: Recorders, reloader: Reloader) -> APIR
     async def change_drafter(
         name: str, request: Request, response: Response, wait: bool = False
     ) -> views.ModelView:
-        supervisor = find_model(fleet, name)
+        supervisor = find_model(fleet, name).supervisor
         change = await _read_change(request, fleet)
         try:
             swap = await asyncio.shield(
-                changes.change(
-                    supervisor,
-                    fleet.peers,
-                    change.drafter,
-                    change.num_speculative_tokens,
-                    skip_check=fleet.skip_check,
-                )
+                changes.change(fleet, supervisor, change.drafter, change.num_speculative_tokens)
             )
         except changes.ChangeDenied as denied:
             raise _refusal(denied) from None
@@ -78,7 +77,7 @@ def admin_routes(fleet: Fleet, recorders: Recorders, reloader: Reloader) -> APIR
             response.status_code = 202
         elif swap and (error := await swap.outcome()):
             raise ApiError(
-                502, "swap_failed", f"The swap to '{swap.choice.drafter}' failed: {error}"
+                502, "swap_failed", f"The swap to '{swap.setup.choice.drafter}' failed: {error}"
             )
         return view(supervisor)
 

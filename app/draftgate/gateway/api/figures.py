@@ -32,13 +32,16 @@ def model_view(fleet: Fleet, supervisor: Supervisor, recorder: Recorder | None) 
     choice, length, stats = status.choice, status.length, status.stats
     doubts = [str(f) for f in choice.plan.findings if f.level != "note"] if choice else []
     incident = status.last_incident
+    # A reload's new names count only once all of it has worked.
+    is_named = fleet.models.get(supervisor.name) is supervisor
+    named = fleet.config.models[supervisor.name] if is_named else status.model
     to_wall_clock = time.time() - time.monotonic()
     return views.ModelView(
         name=supervisor.name,
         model=status.model.model,
-        aliases=list(status.model.aliases),
+        aliases=list(named.aliases),
         state="draining" if fleet.draining and status.state == "ready" else status.state,
-        drafter=choice.drafter if choice else status.selected,
+        drafter=status.drafter,
         method=choice.method if choice else NONE,
         selected_drafter=status.selected,
         fallback=status.fallen_back,
@@ -49,7 +52,7 @@ def model_view(fleet: Fleet, supervisor: Supervisor, recorder: Recorder | None) 
         requests_in_flight=supervisor.gate.in_flight,
         restarts=dict(status.restarts),
         vllm_version=stats.vllm_version if stats else None,
-        warnings=[*status.warnings, *doubts],
+        warnings=[*supervisor.warnings, *doubts],
         last_error=str(status.last_error) if status.last_error else None,
         last_error_summary=incident.summary if incident else None,
         last_error_time=incident.time if incident else None,
@@ -57,7 +60,7 @@ def model_view(fleet: Fleet, supervisor: Supervisor, recorder: Recorder | None) 
         capture=_capture_view(recorder) if recorder else None,
         tasks=list(status.tasks),
         routes=offered(status.engine) if status.engine else [],
-        adapters=list(supervisor.adapter_names),
+        adapters=list(supervisor.kept.adapters.names),
         sleeping=bool(stats and stats.sleeping),
         patches=stats.patches if stats else {},
         figures=figures(supervisor),
@@ -69,13 +72,16 @@ def model_view(fleet: Fleet, supervisor: Supervisor, recorder: Recorder | None) 
                 mean_accepted_length=span.counts.mean_accepted_length,
                 proposal_length=span.counts.proposal_length,
             )
-            for span in fleet.reporters[supervisor.name].history
+            for span in supervisor.reporter.history
         ],
     )
 
 
 def _declared(status: Status, name: str) -> views.DeclaredDrafter:
-    written, plan = status.model.drafters[name], status.plans.get(name)
+    written, plan = (
+        status.model.drafters[name],
+        status.setup and status.setup.resolved.plans.get(name),
+    )
     if plan and plan.speculation:
         checkpoint = plan.speculation.vllm_config.get("model")
         return views.DeclaredDrafter(name=name, method=plan.speculation.method, model=checkpoint)
@@ -96,7 +102,7 @@ def _swap_view(swap: Swap) -> views.SwapView:
     ended: Literal["done", "failed"] = "failed" if swap.error else "done"
     return views.SwapView(
         previous=swap.previous,
-        requested=swap.choice.drafter,
+        requested=swap.setup.choice.drafter,
         outcome=ended if swap.finished else "running",
         error=swap.error,
         started=swap.started,

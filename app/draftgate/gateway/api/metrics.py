@@ -39,12 +39,15 @@ _GAUGES = {
 }
 
 
-def merge(pages: Mapping[str, str]) -> str:
-    """`pages` holds each model's `/metrics`. A family may stand only once, all in one place."""
+def merge(pages: Mapping[tuple[str, str], str]) -> str:
+    """Each model's `/metrics`, by its name now and at its engine's launch.
+
+    A family may stand only once, all in one place.
+    """
     comments: dict[str, dict[str, str]] = {}
     samples: dict[str, list[str]] = {}
-    for model, page in pages.items():
-        family = ""
+    for (model, launched_as), page in pages.items():
+        family, page = "", page.replace(_label(launched_as), _label(model))
         for line in page.split("\n"):
             if line.startswith(("# HELP ", "# TYPE ")):
                 _, kind, family = line.split(" ", 3)[:3]
@@ -63,25 +66,28 @@ def _labelled(line: str, model: str) -> str:
     sample = _SAMPLE.fullmatch(line)
     if not sample or _HAS_MODEL_NAME.search(sample[2] or ""):
         return line
-    escaped = model.replace("\\", "\\\\").replace('"', '\\"')
-    labels = ",".join(filter(None, [f'model_name="{escaped}"', sample[2]]))
+    labels = ",".join(filter(None, [_label(model), sample[2]]))
     return f"{sample[1]}{{{labels}}} {sample[3]}"
+
+
+def _label(model: str) -> str:
+    escaped = model.replace("\\", "\\\\").replace('"', '\\"')
+    return f'model_name="{escaped}"'
 
 
 class Series(Collector):
     def __init__(self, fleet: Fleet, requests: RequestCounts, recorders: Recorders) -> None:
-        self._models, self._requests = fleet.models, requests
-        self._recorders = recorders
+        self._fleet, self._requests, self._recorders = fleet, requests, recorders
 
     def collect(self) -> Iterator[Metric]:
         totals = [
             ((name, labels.drafter, labels.method), counts)
-            for name, supervisor in self._models.items()
+            for name, supervisor in self._fleet.models.items()
             for labels, counts in supervisor.ledger.totals.items()
         ]
         recent = [
             ((name, labels.drafter, labels.method), figures(supervisor))
-            for name, supervisor in self._models.items()
+            for name, supervisor in self._fleet.models.items()
             if (labels := supervisor.ledger.current)
         ]
         for field, text in _COUNTERS.items():
@@ -115,7 +121,7 @@ class Series(Collector):
         restarts = CounterMetricFamily(
             "draftgate_engine_restarts", "Engine restarts.", labels=["model_name", "reason"]
         )
-        for name, supervisor in self._models.items():
+        for name, supervisor in self._fleet.models.items():
             up.add_metric([name], supervisor.status.is_up)
             fallback.add_metric([name], supervisor.status.fallen_back)
             in_flight.add_metric([name], supervisor.gate.in_flight)

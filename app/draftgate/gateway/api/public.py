@@ -15,7 +15,7 @@ from draftgate.gateway.api.metrics import Series, merge
 from draftgate.gateway.buffers import Buffers
 from draftgate.gateway.errors import unavailable
 from draftgate.gateway.relay.inference import RequestCounts
-from draftgate.gateway.relay.routing import find_model
+from draftgate.gateway.relay.routing import find_model, lost_adapter, on_offer
 from draftgate.host import installed
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.reload.reloader import Reloader
@@ -47,11 +47,14 @@ def probe_routes(fleet: Fleet) -> APIRouter:
     @router.get("/ping")
     @router.post("/ping")
     async def ready(model: str | None = None) -> dict[str, str]:
-        asked = [find_model(fleet, model)] if model else fleet.models.values()
+        asked = [find_model(fleet, model).supervisor] if model else fleet.models.values()
         if fleet.draining:
             raise unavailable("shutting_down", "The server is shutting down.", 5)
         if not model:
             await health()
+            # Or a rollout would replace replicas that serve that model with this one.
+            if not all(supervisor.status.has_served for supervisor in asked):
+                raise unavailable("not_ready", "A model has never started. The log says why.", 60)
         if not any(supervisor.gate.is_open for supervisor in asked):
             raise unavailable("not_ready", "No model that was asked about can serve now.", 5)
         return {"status": "ready"}
@@ -69,13 +72,22 @@ def model_routes(fleet: Fleet) -> APIRouter:
     created = int(time.time())
 
     def card(name: str) -> dict[str, Any]:
-        supervisor = find_model(fleet, name)
-        own = {"id": name or supervisor.name, "object": "model", "created": created}
-        return {"owned_by": "vllm", **supervisor.adapters.cards.get(name, {}), **own}
+        if (found := find_model(fleet, name)).is_lost:
+            raise lost_adapter(found)
+        cards = found.supervisor.kept.adapters.cards
+        own: dict[str, Any] = {"id": name, "object": "model", "created": created}
+        if found.is_adapter:
+            return {
+                "owned_by": "vllm",
+                **cards.get(name, {}),
+                **own,
+                "parent": found.supervisor.name,
+            }
+        return {"owned_by": "vllm", **next(iter(cards.values()), {}), **own}
 
     @router.get("/v1/models")
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [card(name) for name in fleet.by_served_name]}
+        return {"object": "list", "data": [card(name) for name in on_offer(fleet)]}
 
     @router.get("/v1/models/{name:path}")
     async def show_model(name: str) -> dict[str, Any]:
@@ -97,7 +109,7 @@ def monitoring_routes(
     ProcessCollector(registry=registry)
     meaning = "Bytes of bodies and answers that count against max_buffered_bytes."
     Gauge("draftgate_buffered_bytes", meaning, registry=registry).set_function(lambda: buffers.held)
-    meaning = "0 if the last reload of the config failed, in whole or in part."
+    meaning = "0 if the last reload of the config failed."
     Gauge("draftgate_last_reload_successful", meaning, registry=registry).set_function(
         lambda: reloader.worked
     )
@@ -106,13 +118,13 @@ def monitoring_routes(
     @router.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         engines = {name: each.status.engine for name, each in fleet.models.items()}
-        polled = {name: engine.client.metrics for name, engine in engines.items() if engine}
+        polled = {(name, e.name): e.client.metrics for name, e in engines.items() if e}
         await asyncio.gather(
             fleet.refresh(SCRAPE_PATIENCE),
             *(source.refresh(SCRAPE_PATIENCE) for source in polled.values()),
         )
         oldest = time.monotonic() - _STALE_AFTER
-        pages = {name: p.value for name, p in polled.items() if p.value and p.as_of > oldest}
+        pages = {names: p.value for names, p in polled.items() if p.value and p.as_of > oldest}
         body = generate_latest(registry) + merge(pages).encode()
         return Response(body, media_type="text/plain; version=0.0.4; charset=utf-8")
 

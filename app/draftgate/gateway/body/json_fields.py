@@ -28,11 +28,13 @@ class Peek(msgspec.Struct):
     vllm_xargs: Any = None
     prompts: int = 1
     previous_response_id: Any = None
+    inner_n: Any = None
 
 
 class _Spans(msgspec.Struct):
     model: msgspec.Raw = _ABSENT
     n: msgspec.Raw = _ABSENT
+    sampling_params: msgspec.Raw = _ABSENT
     request_id: msgspec.Raw = _ABSENT
     vllm_xargs: msgspec.Raw = _ABSENT
     prompt: msgspec.Raw = _ABSENT
@@ -55,12 +57,17 @@ _decode = msgspec.json.Decoder(_Spans).decode
 def peek_at(body: bytes) -> Peek:
     """Raises `msgspec.ValidationError` if it is no object, and `ValueError` if it is no JSON."""
     spans = _spans(body)
+    # /inference/v1/generate has its `n` there.
+    inner = bytes(spans.sampling_params)
+    inner_n = _spans(inner).n if inner.startswith(b"{") else _ABSENT
     fields = (spans.model, spans.n, spans.request_id, spans.vllm_xargs)
     model, n, request_id, xargs = map(_build, fields)
     prompts = _count(spans.prompt) + _count(spans.prompt_embeds)
     lists = (spans.input, spans.texts, spans.documents, spans.items, spans.text_2, spans.data_2)
     prompts = max(1, prompts, *map(_count, filter(len, (*lists, spans.messages))))
-    return Peek(model, n, request_id, xargs, prompts, _build(spans.previous_response_id))
+    return Peek(
+        model, n, request_id, xargs, prompts, _build(spans.previous_response_id), _build(inner_n)
+    )
 
 
 def _spans(text: bytes) -> _Spans:

@@ -1,10 +1,13 @@
 """The relayed routes that run no model: stored responses, information and control."""
 
+import contextlib
 import json
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlencode
 
+from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope
 
 from draftgate.gateway.body.read import read_bytes, read_json
@@ -12,9 +15,10 @@ from draftgate.gateway.buffers import Holding
 from draftgate.gateway.errors import ApiError
 from draftgate.gateway.relay import routes, routing
 from draftgate.gateway.relay.exchange import Call, Exchange
-from draftgate.gateway.relay.inference import Relay
-from draftgate.gateway.relay.routes import RouteClass
+from draftgate.gateway.relay.inference import ROUTES, Relay, note_responses
+from draftgate.gateway.relay.routes import SLEEP_PATHS, RouteClass
 from draftgate.messages.launch import LOAD_ADAPTER, UNLOAD_ADAPTER
+from draftgate.supervisor.admission.gate import Moved
 from draftgate.supervisor.engine.process import EngineProcess
 from draftgate.supervisor.model import Supervisor
 
@@ -23,57 +27,112 @@ class AuxiliaryRelay(Relay):
     async def _relay(
         self, scope: Scope, receive: Receive, exchange: Exchange, holding: Holding
     ) -> None:
-        route, limits = self._rule, self._fleet.config.server
-        adapter = None
-        if route.path in (LOAD_ADAPTER, UNLOAD_ADAPTER):
-            body, _ = await read_json(scope, receive, limits, holding)
-            adapter = json.loads(body)
-        else:
-            body = await read_bytes(scope, receive, limits, holding)
-        supervisor = await self._find(scope, adapter)
-        scope["state"]["model"] = supervisor.name
+        target = self._target(scope)
+        body = await read_bytes(scope, receive, self._fleet.config.server, holding)
+        while True:
+            supervisor = self._find(scope)
+            scope["state"]["model"] = supervisor.name
+            call = self._call(target, supervisor, self._afterwards(supervisor, target))
+            with contextlib.suppress(Moved):
+                return await exchange.run(supervisor.gate, body, self._headers(scope), call)
+
+    def _call(
+        self,
+        target: str,
+        supervisor: Supervisor,
+        succeeded: Callable[[EngineProcess], Awaitable[None]] | None,
+    ) -> Call:
+        async def prepare(engine: EngineProcess) -> None:
+            routes.require(engine, self._rule, supervisor.name)
+
+        # Cut short, a control call might take effect unseen.
+        controls = self._rule.kind is RouteClass.CONTROL
+        return Call(
+            self._rule.method, target, prepare, succeeded, outlives_client=controls, urgent=controls
+        )
+
+    def _target(self, scope: Scope) -> str:
         parts = {name: quote(value, safe="") for name, value in scope["path_params"].items()}
         query = parse_qsl(scope["query_string"].decode("latin-1"), keep_blank_values=True)
         query = [(name, value) for name, value in query if name != "model"]
-        call = Call(
-            route.method,
-            (route.engine_path or route.path).format(**parts)
-            + f"?{urlencode(query)}" * bool(query),
-            partial(routes.require, route=route, model=supervisor.name),
-            partial(self._note_adapter, supervisor, adapter) if adapter else None,
-            # Cut short, it might take effect unseen.
-            outlives_client=route.kind is RouteClass.CONTROL,
-            urgent=route.kind is RouteClass.CONTROL,
-        )
-        await exchange.run(supervisor.gate, body, self._headers(scope), call)
+        if self._route == "/sleep" and dict(query).get("level", "1") not in ("0", "1"):
+            message = (
+                "Use level 0 or 1. Level 2 discards the weights, and nothing here would load them "
+                "again, so the model would wake up writing nonsense."
+            )
+            raise ApiError(400, "invalid_request", message, param="level")
+        path = (self._rule.engine_path or self._route).format(**parts)
+        return path + f"?{urlencode(query)}" * bool(query)
 
-    async def _find(self, scope: Scope, adapter: dict[str, Any] | None) -> Supervisor:
+    def _find(self, scope: Scope) -> Supervisor:
         fleet, route, asked = self._fleet, self._rule, routing.asked_model(scope)
-        if adapter is not None:
-            return self._owner(str(adapter.get("lora_name", "")), asked)
         if not asked and route.kind is RouteClass.STORED:
-            return await routing.find_holder(fleet, scope["path_params"]["response_id"])
+            return routing.find_holder(fleet, scope["path_params"]["response_id"]).supervisor
         if not asked and route.kind is RouteClass.PAGE:
             engines = {name: each.status.engine for name, each in fleet.models.items()}
             having = (name for name, e in engines.items() if e and routes.has(e, route))
             asked = next(having, next(iter(fleet.models), None))
-        return routing.find_model(fleet, asked, "?model=")
+        return routing.find_model(fleet, asked, "?model=").supervisor
+
+    def _afterwards(
+        self, supervisor: Supervisor, target: str
+    ) -> Callable[[EngineProcess], Awaitable[None]] | None:
+        if self._route in SLEEP_PATHS:
+            return lambda engine: supervisor.kept.sleep.note(target, engine.client)
+        return partial(note_responses, supervisor) if self._rule.kind is RouteClass.STORED else None
+
+
+class AdapterRelay(AuxiliaryRelay):
+    async def _relay(
+        self, scope: Scope, receive: Receive, exchange: Exchange, holding: Holding
+    ) -> None:
+        body, _ = await read_json(scope, receive, self._fleet.config.server, holding)
+        request, loads = json.loads(body), self._route == LOAD_ADAPTER
+        name = str(request.get("lora_name", ""))
+        while True:
+            supervisor = self._owner(name, routing.asked_model(scope))
+            scope["state"]["model"] = supervisor.name
+            if not loads and name in supervisor.kept.adapters.lost:
+                self._note(supervisor, name, None)
+                said = f"Success: LoRA adapter '{name}' removed successfully."
+                return await exchange.answer(scope, PlainTextResponse(said))
+            call = self._adapter_call(supervisor, name, request if loads else None)
+            with contextlib.suppress(Moved), self._fleet.names.loading_adapter(name, supervisor):
+                return await exchange.run(supervisor.gate, body, self._headers(scope), call)
 
     def _owner(self, adapter: str, asked: str | None) -> Supervisor:
-        owner = self._fleet.by_served_name.get(adapter)
-        is_adapter = owner is not None and adapter in owner.adapter_names
-        if owner and is_adapter and not asked:
-            return owner
-        supervisor = routing.find_model(self._fleet, asked, "?model=")
-        if owner and self._rule.path == LOAD_ADAPTER and not (is_adapter and owner is supervisor):
-            message = f"The model '{owner.name}' already answers to that name. Choose another."
+        names = self._fleet.names
+        if (found := names.served.get(adapter)) and found.is_adapter and not asked:
+            return found.supervisor
+        supervisor = routing.find_model(self._fleet, asked, "?model=").supervisor
+        if self._route == LOAD_ADAPTER and not names.is_free(adapter, supervisor):
+            owner = f"The model '{found.supervisor.name}' already" if found else "Another soon"
+            message = f"{owner} answers to that name. Choose another."
             raise ApiError(409, "name_taken", message, param="lora_name")
         return supervisor
 
-    async def _note_adapter(
-        self, supervisor: Supervisor, request: dict[str, Any], engine: EngineProcess
-    ) -> None:
-        await supervisor.adapters.note(
-            request, engine.client, loaded=self._rule.path == LOAD_ADAPTER
-        )
+    def _adapter_call(
+        self, supervisor: Supervisor, name: str, request: dict[str, Any] | None
+    ) -> Call:
+        async def prepare(engine: EngineProcess) -> None:
+            routes.require(engine, self._rule, supervisor.name)
+            if request:  # It may have been an alias.
+                await engine.client.answer_to(supervisor.name, name, is_adapter=True)
+            elif name in supervisor.kept.adapters.lost:
+                raise Moved
+
+        async def succeeded(engine: EngineProcess) -> None:
+            self._note(supervisor, name, request)
+            supervisor.kept.adapters.cards = await engine.client.cards()
+
+        return Call("POST", self._route, prepare, succeeded, outlives_client=True, urgent=True)
+
+    def _note(self, supervisor: Supervisor, name: str, request: dict[str, Any] | None) -> None:
+        supervisor.kept.adapters.note(name, request)
         self._fleet.index_names()
+
+
+def relay_for(path: str) -> type[Relay]:
+    if path in (LOAD_ADAPTER, UNLOAD_ADAPTER):
+        return AdapterRelay
+    return Relay if path in ROUTES else AuxiliaryRelay

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from urllib.parse import quote
 
 import aiohttp
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
@@ -19,6 +21,7 @@ from draftgate.supervisor.admission.gate import Gate
 from draftgate.supervisor.admission.quarantine import Quarantined
 from draftgate.supervisor.admission.ticket import Interrupted, Reason, Ticket
 from draftgate.supervisor.engine.process import EngineProcess
+from draftgate.waiting import first_of
 
 CLIENT_LEFT = 499
 PER_HOP = {b"connection", b"keep-alive", b"transfer-encoding", b"te", b"trailer", b"upgrade"}
@@ -32,6 +35,8 @@ _BEHIND = 2**16
 # The OpenAI clients would otherwise send a request twice more after a 5xx.
 _NO_RETRY = {"X-Should-Retry": "false"}
 
+_MILESTONES = re.compile(rb"^event: response\.(created|completed|incomplete)$", re.MULTILINE)
+
 _Headers = list[tuple[str, str]]
 _Data = bytes | bytearray
 
@@ -41,10 +46,10 @@ class Call:
     method: str
     target: str
     """The path and the query, encoded."""
-    check: Callable[[EngineProcess], None] | None = None
+    prepare: Callable[[EngineProcess], Awaitable[None]]
     """Raises if the engine must not get the request."""
     succeeded: Callable[[EngineProcess], Awaitable[None]] | None = None
-    """Runs before the client hears of it."""
+    """Runs before the client hears of it. In a stream, that is before each of `_MILESTONES`."""
     outlives_client: bool = False
     urgent: bool = False
 
@@ -66,6 +71,8 @@ class Exchange:
         self._client_timeout = client_timeout
         self._holding = Holding(buffers, "answer")
         self._answering = False
+        self._backlog: bytearray | None = None
+        """The rest of a stream that is not being read, once the engine cannot wait for that."""
         self._broken_connections = 0
         self._blocked_since: float | None = None
 
@@ -82,17 +89,23 @@ class Exchange:
                 finally:
                     watching.cancel()
                 ticket.answered = last is not None and self.status < 500
+            await self._send_backlog()
             if last is None:
                 raise _cut_short() if self._answering else _failed_twice()
             # Outside the attempt: the engine's part is over, whatever becomes of it now.
             await self._finish(last)
+
+    async def answer(self, scope: Scope, response: Response) -> None:
+        """One that needs no engine."""
+        self.status = response.status_code
+        await response(scope, self._receive, self._send)
 
     async def fail(self, scope: Scope, error: ApiError) -> None:
         self.status = error.status
         if self._answering:
             await self._finish(error.events(self._route))
         else:
-            await error.response()(scope, self._receive, self._send)
+            await self.answer(scope, error.response())
 
     async def _attempt(
         self, gate: Gate, ticket: Ticket, body: bytes, headers: _Headers, *, again: bool
@@ -102,10 +115,9 @@ class Exchange:
         try:
             async with ticket.attempt():
                 engine = await gate.admit(ticket, again=again)
-                if self._call.check:
-                    self._call.check(engine)
                 try:
-                    return await self._forward(engine, body, headers)
+                    await self._call.prepare(engine)
+                    return await self._forward(engine, ticket, body, headers)
                 except (aiohttp.ClientError, ConnectionError) as error:
                     if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
                         raise _out_of_descriptors() from None
@@ -120,7 +132,9 @@ class Exchange:
                 raise shut_down() from None
         return None
 
-    async def _forward(self, engine: EngineProcess, body: bytes, headers: _Headers) -> _Data | None:
+    async def _forward(
+        self, engine: EngineProcess, ticket: Ticket, body: bytes, headers: _Headers
+    ) -> _Data | None:
         async with engine.client.session.request(
             self._call.method,
             URL(self._call.target, encoded=True),
@@ -129,7 +143,7 @@ class Exchange:
             allow_redirects=False,
         ) as response:
             if response.headers.get("Content-Type", "").startswith("text/event-stream"):
-                return await self._stream(engine, response)
+                return await self._stream(engine, ticket, response)
             # All at once, so that of several large answers some get through.
             self._holding.resize(response.content_length or 0)
             answer = bytearray()
@@ -144,12 +158,12 @@ class Exchange:
             return answer
 
     async def _stream(
-        self, engine: EngineProcess, response: aiohttp.ClientResponse
+        self, engine: EngineProcess, ticket: Ticket, response: aiohttp.ClientResponse
     ) -> _Data | None:
         read, whole = response.content.readany, sse.WholeEvents()
         while data := await read():
             if whole.pending:
-                self._holding.resize(len(whole.pending) + len(data))
+                self._holding.resize(len(whole.pending) + len(data) + len(self._backlog or b""))
             if not (data := whole.feed(data)):
                 continue
             failure = sse.error_status(data)
@@ -158,30 +172,56 @@ class Exchange:
                 if self._answering:
                     await self._pass_on(sse.before_error(data))
                 return None
+            if self._call.succeeded and _MILESTONES.search(data):
+                await self._call.succeeded(engine)
             # Headers wait for the first event: until then the request can be tried again.
             if not self._answering:
                 await self._begin(engine, response)
             self.status = failure or self.status
             await self._pass_on(data)
-            if self._unsent() > _BEHIND or self._holding.size:
-                await self._await_reader(len(data))
+            if self._backlog is None and (self._unsent() > _BEHIND or self._holding.size):
+                await self._await_reader(ticket, len(data))
         if not self._answering:
             await self._begin(engine, response)
         return whole.pending
 
-    async def _await_reader(self, size: int) -> None:
-        piling = _LAGGING * (self._unsent() > _BEHIND)
+    async def _await_reader(self, ticket: Ticket, size: int) -> None:
+        is_behind = self._unsent() > _BEHIND
+        self._hold_for_reader(max(self._holding.size, size + _LAGGING * is_behind))
+        if is_behind:
+            await first_of(self._pass_on(b""), ticket.hurried.wait())
+        if self._unsent() > _BEHIND and ticket.hurried.is_set():
+            self._backlog = bytearray()
+        else:
+            self._holding.resize(0)
+
+    def _hold_for_reader(self, size: int) -> None:
         try:
-            self._holding.resize(max(self._holding.size, size + piling))
+            self._holding.resize(size)
         except ApiError:
             raise ClientDisconnect from None  # It would not read an error either.
-        await self._pass_on(b"")  # Returns once the client has caught up.
-        self._holding.resize(0)
 
     async def _pass_on(self, data: bytes) -> None:
+        """Even with no data, it returns only once the client has caught up."""
+        if self._backlog is not None:
+            self._hold_for_reader(_LAGGING + len(self._backlog) + len(data))
+            self._backlog += data
+            return
         self._blocked_since = time.monotonic()
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
         self._blocked_since = None
+
+    async def _send_backlog(self) -> None:
+        backlog, self._backlog = self._backlog or b"", None
+        try:
+            await self._send_in_pieces(backlog, len(backlog))
+        except TimeoutError:
+            raise ClientDisconnect from None
+
+    async def _send_in_pieces(self, data: _Data, end: int) -> None:
+        for start in range(0, end, _PIECE):
+            async with asyncio.timeout(self._client_timeout):
+                await self._pass_on(bytes(data[start : start + _PIECE]))
 
     async def _begin(self, engine: EngineProcess, response: aiohttp.ClientResponse) -> None:
         lowered = ((name.lower(), value) for name, value in response.raw_headers)
@@ -191,14 +231,13 @@ class Exchange:
         await self._send({"type": "http.response.start", "status": self.status, "headers": headers})
 
     async def _finish(self, data: _Data) -> None:
-        *leading, last = range(0, len(data) or 1, _PIECE)
+        last = max(0, len(data) - 1) // _PIECE * _PIECE
         try:
-            for start in leading:
-                async with asyncio.timeout(self._client_timeout):
-                    await self._pass_on(bytes(data[start : start + _PIECE]))
+            await self._send_backlog()
+            await self._send_in_pieces(data, last)
             async with asyncio.timeout(self._client_timeout):
                 await self._send({"type": "http.response.body", "body": bytes(data[last:])})
-        except TimeoutError:
+        except (TimeoutError, ClientDisconnect):
             self.status = CLIENT_LEFT
 
     async def _watch_client(self, ticket: Ticket) -> None:
@@ -231,7 +270,9 @@ def _out_of_descriptors() -> ApiError:
 
 
 def _cut_short() -> ApiError:
-    message = "The engine failed during this answer, which is incomplete. Send it again."
+    message = (
+        "The engine failed or was stopped during this answer, which is incomplete. Send it again."
+    )
     return ApiError(502, "engine_failed", message)
 
 

@@ -9,6 +9,9 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from draftgate.capture.recorder import Recorders
+from draftgate.capture.records import RESPONSES
+from draftgate.config.keys import Keys
+from draftgate.gateway.body.json_fields import Peek
 from draftgate.gateway.body.read import read_form, read_json
 from draftgate.gateway.buffers import Buffers, Holding
 from draftgate.gateway.errors import ApiError, unavailable
@@ -16,15 +19,18 @@ from draftgate.gateway.http.protocol import hang_up
 from draftgate.gateway.relay import routes, routing
 from draftgate.gateway.relay.exchange import CLIENT_LEFT, PER_HOP, Call, Exchange, shut_down
 from draftgate.gateway.relay.routes import INFERENCE, RELAYED, Relayed, RouteClass
-from draftgate.supervisor.admission.gate import Unavailable
+from draftgate.supervisor.admission.gate import Moved, Unavailable
+from draftgate.supervisor.engine.process import EngineProcess
 from draftgate.supervisor.fleet import Fleet
+from draftgate.supervisor.model import Supervisor
+from draftgate.supervisor.names import Destination
 
 ROUTES = tuple(r.path for r in RELAYED if r.kind in INFERENCE)
 _NOT_SENT_ON = PER_HOP | {
     *(b"host", b"content-length", b"content-type", b"expect", b"accept-encoding", b"origin"),
     *(b"proxy-authorization", b"x-request-id", b"http2-settings"),
 }
-_KEY_HEADERS = {b"authorization", b"x-api-key", b"api-key"}
+_WITH_KEYS = _NOT_SENT_ON | {b"authorization", b"x-api-key", b"api-key"}
 
 RequestCounts = collections.Counter[tuple[str, str, int]]
 
@@ -36,14 +42,12 @@ class Relay:
         fleet: Fleet,
         counts: RequestCounts,
         *,
-        keyed: bool,
+        keys: Keys,
         recorders: Recorders,
         buffers: Buffers,
     ) -> None:
         self._rule, self._route, self._fleet, self._counts = rule, rule.path, fleet, counts
-        self._recorders, self._buffers = recorders, buffers
-        # With no keys of ours, a `--middleware` in the engine may be checking its own.
-        self._withheld = _NOT_SENT_ON | _KEY_HEADERS if keyed else _NOT_SENT_ON
+        self._keys, self._recorders, self._buffers = keys, recorders, buffers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         limits, state = self._fleet.config.server, scope["state"]
@@ -80,34 +84,59 @@ class Relay:
         is_form = self._rule.kind is RouteClass.FORM
         body, peek = await (read_form if is_form else read_json)(scope, receive, limits, holding)
         asked = routing.asked_model(scope) if peek.model in (None, "") else peek.model
-        if asked is None and isinstance(earlier := peek.previous_response_id, str):
-            supervisor = await routing.find_holder(self._fleet, earlier)
-        else:
-            supervisor = routing.find_model(self._fleet, asked)
-        state["model"] = supervisor.name
-        routing.check_limits(peek, limits.max_n, supervisor.model.per_request_length)
-        routing.check_sequences(peek, limits.sequence_limit)
-        if not (peek.model or is_form):
-            body = routing.with_model(body, asked or supervisor.name)
         headers = self._headers(scope)
         # vLLM prefers the header, which must not displace an id that the body gave.
         if peek.request_id is None or state["request_id_given"]:
             headers.append(("x-request-id", state["request_id"]))
-        check = partial(routes.require, route=self._rule, model=supervisor.name)
-        await exchange.run(supervisor.gate, body, headers, Call("POST", self._route, check))
+        while True:
+            to = self._destination(asked, peek)
+            supervisor = to.supervisor
+            state["model"] = supervisor.name
+            routing.check_limits(peek, limits.max_n, supervisor.model.per_request_length)
+            routing.check_sequences(peek, limits.sequence_limit)
+            if not (peek.model or is_form):
+                body = routing.with_model(body, to.name)
+            stores = partial(note_responses, supervisor) if self._route == RESPONSES else None
+            call = Call("POST", self._route, partial(self._prepare, to), stores)
+            try:
+                await exchange.run(supervisor.gate, body, headers, call)
+                break
+            except Moved:
+                await routing.await_move(self._fleet, to)
         if exchange.status == 200 and (recorder := self._recorders.get(supervisor.name)):
-            recorder.offer(self._route, asked, body, supervisor.adapter_names)
+            recorder.offer(self._route, to.name if to.is_adapter else None, body)
+
+    def _destination(self, asked: object, peek: Peek) -> Destination:
+        if asked is None and isinstance(earlier := peek.previous_response_id, str):
+            return routing.find_holder(self._fleet, earlier)
+        to = routing.find_model(self._fleet, asked)
+        if to.is_adapter and not peek.model and self._rule.kind is RouteClass.FORM:
+            message = "Name an adapter in the form's `model`, and not in the URL."
+            raise ApiError(400, "model_required", message, param="model")
+        return to
+
+    async def _prepare(self, to: Destination, engine: EngineProcess) -> None:
+        if not self._fleet.names.still_leads(to):
+            raise Moved
+        routes.require(engine, self._rule, to.supervisor.name)
+        await engine.client.answer_to(to.supervisor.name, to.name, is_adapter=to.is_adapter)
 
     def _headers(self, scope: Scope) -> list[tuple[str, str]]:
+        # With no keys of ours, a `--middleware` in the engine may be checking its own.
+        withheld = _WITH_KEYS if self._keys.api or self._keys.admin else _NOT_SENT_ON
         sent_on = [
             (name.decode("latin-1"), value.decode("latin-1"))
             for name, value in scope["headers"]
-            if name not in self._withheld and value.isascii()
+            if name not in withheld and value.isascii()
         ]
         if self._rule.kind is RouteClass.FORM:
             kind = next(value for name, value in scope["headers"] if name == b"content-type")
             return [*sent_on, ("content-type", kind.decode("latin-1"))]
         return [*sent_on, ("content-type", "application/json")]
+
+
+async def note_responses(supervisor: Supervisor, _: EngineProcess) -> None:
+    await supervisor.kept.responses.update()
 
 
 def _free_frames(error: BaseException | None) -> None:

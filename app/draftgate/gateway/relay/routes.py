@@ -3,7 +3,6 @@
 import enum
 from dataclasses import dataclass
 
-from draftgate.config.schema import NONE
 from draftgate.gateway.errors import ApiError
 from draftgate.messages.launch import ENGINE_SCHEMA, LOAD_ADAPTER, UNLOAD_ADAPTER
 from draftgate.supervisor.engine.process import EngineProcess
@@ -83,7 +82,7 @@ RELAYED = (
 )
 INFERENCE = (RouteClass.INFERENCE, RouteClass.FORM)
 CONTROL_PATHS = frozenset(route.path for route in RELAYED if route.kind is RouteClass.CONTROL)
-KILL_WITH_A_DRAFTER = frozenset({"/generative_scoring"})
+SLEEP_PATHS = frozenset({"/sleep", "/wake_up", "/pause", "/resume", "/release_kv_cache_memory"})
 
 CLOSED = frozenset(
     {
@@ -109,7 +108,7 @@ def offered(engine: EngineProcess, *kinds: RouteClass) -> list[str]:
     return [
         route.path
         for route in RELAYED
-        if route.kind in (kinds or RouteClass) and has(engine, route) and not _kills(engine, route)
+        if route.kind in (kinds or RouteClass) and has(engine, route)
     ]
 
 
@@ -126,14 +125,3 @@ def require(engine: EngineProcess, route: Relayed, model: str) -> None:
             f"The model '{model}' has no route {route.path}. {remedy}"
             f"It offers: {', '.join(offered(engine, *INFERENCE))}.",
         )
-    if _kills(engine, route):
-        raise ApiError(
-            400,
-            "route_needs_no_drafter",
-            f"{route.path} is known to kill an engine that has a drafter, and '{model}' has one. "
-            "Select the drafter `none` for it, or serve a second copy without one.",
-        )
-
-
-def _kills(engine: EngineProcess, route: Relayed) -> bool:
-    return route.path in KILL_WITH_A_DRAFTER and engine.drafter != NONE

@@ -1,35 +1,60 @@
 """Which model a request is for, and whether it may go there."""
 
-import asyncio
-import contextlib
 import json
 import re
 from typing import Any
-from urllib.parse import parse_qsl, quote
+from urllib.parse import parse_qsl
 
-import aiohttp
 from starlette.types import Scope
-from yarl import URL
 
 from draftgate.config.fields import MAX_LENGTH
 from draftgate.gateway.body.json_fields import LENGTH, Peek
-from draftgate.gateway.errors import ApiError
+from draftgate.gateway.errors import ApiError, unavailable
 from draftgate.supervisor.fleet import Fleet
-from draftgate.supervisor.model import Supervisor
-
-_PATIENCE = 10
+from draftgate.supervisor.names import Destination
 
 
-def find_model(fleet: Fleet, name: Any, where: str = "`model`") -> Supervisor:
-    if isinstance(name, str) and name in fleet.by_served_name:
-        return fleet.by_served_name[name]
+def find_model(fleet: Fleet, name: Any, where: str = "`model`") -> Destination:
+    served = fleet.names.served
+    if isinstance(name, str) and name in served:
+        return served[name]
     if name in (None, "") and len(fleet.models) == 1:
-        return next(iter(fleet.models.values()))
-    offer = f"The models on offer: {', '.join(fleet.by_served_name) or 'none, during this reload'}."
-    if isinstance(name, str) and name:
-        message = f"The model '{name[:200]}' does not exist. {offer}"
-        raise ApiError(404, "model_not_found", message, param="model")
-    raise ApiError(400, "model_required", f"Give a model's name in {where}. {offer}", param="model")
+        return served[next(iter(fleet.models))]
+    offer = f"The models on offer: {', '.join(on_offer(fleet))}."
+    if not (isinstance(name, str) and name):
+        message = f"Give a model's name in {where}. {offer}"
+        raise ApiError(400, "model_required", message, param="model")
+    if name in fleet.names.promised:
+        raise unavailable("model_loading", f"A reload is adding '{name}'. Try again shortly.", 5)
+    message = f"The model '{name[:200]}' does not exist. {offer}"
+    raise ApiError(404, "model_not_found", message, param="model")
+
+
+def on_offer(fleet: Fleet) -> list[str]:
+    return [name for name, destination in fleet.names.served.items() if not destination.is_lost]
+
+
+async def await_move(fleet: Fleet, old: Destination) -> None:
+    """After a model has turned a request away. Returns once its name leads elsewhere."""
+    if old.is_lost:
+        raise lost_adapter(old)
+
+    def is_settled() -> bool:
+        return fleet.names.served.get(old.name) != old or not fleet.is_reloading or fleet.draining
+
+    if not await fleet.news.until(is_settled, old.supervisor.model.hold_timeout):
+        message = f"A reload that changes '{old.name}' did not end within hold_timeout. Try again."
+        raise unavailable("hold_timeout", message, 5)
+    if fleet.names.served.get(old.name) == old and not fleet.names.still_leads(old):
+        raise unavailable("model_failed", f"'{old.name}' is not loaded. The log says why.", 60)
+
+
+def lost_adapter(adapter: Destination) -> ApiError:
+    message = (
+        f"The adapter '{adapter.name}' did not come back after a restart. Its model's warnings in "
+        "/admin/models say why. Load it again, or unload it."
+    )
+    return ApiError(404, "model_not_found", message, param="model")
 
 
 def asked_model(scope: Scope) -> str | None:
@@ -38,28 +63,15 @@ def asked_model(scope: Scope) -> str | None:
     return dict(parse_qsl(query.decode("latin-1"))).get("model") if query else None
 
 
-async def find_holder(fleet: Fleet, response_id: str) -> Supervisor:
-    """The engines are asked, since each alone knows which responses it still has."""
-    if len(fleet.models) == 1:
-        return find_model(fleet, None)
-    path = URL(f"/v1/responses/{quote(response_id, safe='', errors='replace')}", encoded=True)
-
-    async def holds(supervisor: Supervisor) -> bool:
-        with contextlib.suppress(aiohttp.ClientError, TimeoutError, RuntimeError):
-            if engine := supervisor.status.engine:
-                async with asyncio.timeout(_PATIENCE), engine.client.session.get(path) as response:
-                    return response.ok
-        return False
-
-    models = list(fleet.models.values())
-    for supervisor, found in zip(models, await asyncio.gather(*map(holds, models)), strict=True):
-        if found:
-            return supervisor
+def find_holder(fleet: Fleet, response_id: str) -> Destination:
+    for name, supervisor in fleet.models.items():
+        if supervisor.kept.responses.records.get(response_id) or len(fleet.models) == 1:
+            return fleet.names.served[name]
     raise ApiError(
         404,
         "response_not_found",
-        "No model holds that response. vLLM stores them with VLLM_ENABLE_RESPONSES_API_STORE=1 in "
-        "the model's `env`, and until its engine restarts.",
+        "No model holds that response. They are stored with VLLM_ENABLE_RESPONSES_API_STORE=1 in "
+        "the model's `env`, and the oldest go at its max_stored_bytes.",
     )
 
 
@@ -71,7 +83,7 @@ def with_model(body: bytes, name: str) -> bytes:
 
 
 def check_limits(peek: Peek, max_n: int, per_request_length: bool) -> None:
-    if _number(peek.n) > max_n:
+    if _choices(peek) > max_n:
         message = f"`n` is above this server's max_n ({max_n}). Ask for fewer."
         raise ApiError(400, "n_too_large", message, param="n")
     if not isinstance(peek.vllm_xargs, dict) or LENGTH not in peek.vllm_xargs:
@@ -87,12 +99,16 @@ def check_limits(peek: Peek, max_n: int, per_request_length: bool) -> None:
 
 def check_sequences(peek: Peek, limit: int) -> None:
     """In a beam search, `n` is the number of beams."""
-    if peek.prompts * max(1, _number(peek.n)) > limit:
+    if peek.prompts * _choices(peek) > limit:
         message = (
             f"The number of prompts ({peek.prompts}) times `n` is above this server's "
             f"max_sequences ({limit}). Split the request, or raise it."
         )
         raise ApiError(400, "too_many_sequences", message, param="n")
+
+
+def _choices(peek: Peek) -> float:
+    return max(1, _number(peek.n), _number(peek.inner_n))
 
 
 def _number(value: Any) -> float:

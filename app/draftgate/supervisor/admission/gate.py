@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 from draftgate.config.schema import Model
@@ -21,18 +21,22 @@ class Unavailable(Exception):
     """Seconds after which the client should try again."""
 
 
+class Moved(Exception):
+    """A reload has changed where the request must go."""
+
+
 class Gate:
     def __init__(self, name: str, model: Model) -> None:
         self.in_flight = 0
         """Held requests included."""
-        self._name, self._model = name, model
+        self.name, self._model = name, model
         self._tickets: dict[Hashable, set[Ticket]] = {}
         self._inside: set[Ticket] = set()
         self._emptied = Notifier()
         self._engine: EngineProcess | None = None
         self._last_engine: EngineProcess | None = None
         self._refusal: tuple[str, str, int] | None = None
-        self._shut = False
+        self._shut = self._retired = False
         self._quarantine = Quarantine(model.quarantine_seconds, model.max_queued_requests)
         self._turn_timer: asyncio.TimerHandle | None = None
 
@@ -47,8 +51,11 @@ class Gate:
     def in_use(self) -> bool:
         return bool(self._inside)
 
-    def failure_series(self) -> int:
+    def failure_series(self) -> int | None:
         return self._quarantine.failure_series()
+
+    def lift_quarantine(self) -> None:
+        self._quarantine.lift()
 
     def open(self, engine: EngineProcess) -> None:
         self._quarantine.watch(engine, self._tickets)
@@ -60,7 +67,7 @@ class Gate:
         self._change(None, None)
 
     def refuse(self, code: str, why: str, retry_after: int) -> None:
-        self._change(None, (code, f"The model '{self._name}' {why}.", retry_after))
+        self._change(None, (code, f"The model '{self.name}' {why}.", retry_after))
 
     def shut(self, *, at_once: bool = False) -> None:
         """Refuse for good, whatever the engine does next. `at_once` also ends those inside."""
@@ -69,20 +76,33 @@ class Gate:
         if at_once:
             self.interrupt(Reason.SHUTDOWN)
 
+    def retire(self) -> None:
+        """Sends on whoever waits here, or comes later."""
+        self.shut()
+        self._retired = True
+
     def interrupt(self, reason: Reason) -> None:
         """End the requests that are with the engine."""
         for ticket in self._inside:
             ticket.interrupt(reason)
 
-    async def drained(self, timeout: float | None = None) -> None:
-        await self._emptied.until(lambda: not self._inside, timeout)
+    async def drained(self) -> None:
+        await self._emptied.until(lambda: not self._inside)
+
+    async def drain(self, asleep: Callable[[], bool]) -> None:
+        """Until the engine has done what it can. That waits for no reader, and for no wake-up."""
+        for ticket in self._inside:
+            ticket.hurry()
+        await self._emptied.until(
+            lambda: not self._inside or (asleep() and not any(t.urgent for t in self._inside))
+        )
 
     @contextlib.contextmanager
     def ticket(self, key: Hashable, *, urgent: bool) -> Iterator[Ticket]:
         if self.in_flight >= (limit := self._model.max_queued_requests) and not urgent:
             raise Unavailable(
                 "queue_full",
-                f"The model '{self._name}' already has {limit} requests, its "
+                f"The model '{self.name}' already has {limit} requests, its "
                 "max_queued_requests. Try again shortly.",
                 1,
             )
@@ -122,7 +142,7 @@ class Gate:
 
     def _release(self, ticket: Ticket) -> None:
         self._inside.discard(ticket)
-        if not self._inside:
+        if ticket.urgent or not self._inside:
             self._emptied.notify()
 
     def _draining_engine(self) -> EngineProcess | None:
@@ -145,13 +165,15 @@ class Gate:
         try:
             async with asyncio.timeout(seconds := self._model.hold_timeout):
                 while not self.is_open:
+                    if self._retired:
+                        raise Moved
                     if self._refusal:
                         raise Unavailable(*self._refusal)
                     await ticket.wait()
         except TimeoutError:
             raise Unavailable(
                 "hold_timeout",
-                f"The model '{self._name}' is restarting, and was not back within its "
+                f"The model '{self.name}' is restarting, and was not back within its "
                 f"hold_timeout of {seconds:g} s. Try again.",
                 5,
             ) from None

@@ -84,10 +84,13 @@ class Quarantine:
         elif was_inside:
             self._abandoned.append((ticket.key, time.monotonic()))
 
-    def failure_series(self) -> int:
+    def failure_series(self) -> int | None:
         """The same as for the failure before, if one request could explain both."""
         self._note_failure()
-        return self._suspects.series
+        return self._suspects.series if self._suspects.has_suspect else None
+
+    def lift(self) -> None:
+        self._suspects.resume(time.monotonic(), same_drafter=False)
 
     def _note_failure(self) -> None:
         """Once, by whoever comes first: a request may see a failure before the supervisor does."""

@@ -39,6 +39,11 @@ class Suspects:
         self.series = 0
         """Stays the same for as long as one request could explain every failure."""
 
+    @property
+    def has_suspect(self) -> bool:
+        """Whether a request could explain the last failure."""
+        return bool(self._in_every_failure)
+
     def refused_for(self, key: Hashable, now: float) -> float:
         """Seconds of quarantine left."""
         return max(0, min(self.quarantine, self._refused_until.get(key, now) - now))

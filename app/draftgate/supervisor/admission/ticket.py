@@ -31,6 +31,8 @@ class Ticket:
         self.convicted = False
         self.failures = 0
         self._woken: asyncio.Future[None] | None = None
+        self.hurried = asyncio.Event()
+        """Set once the engine is wanted for something else, and must not wait for the client."""
         self._release = release
         self._scope: asyncio.Timeout | None = None
         self._reason: Reason | None = None
@@ -43,6 +45,9 @@ class Ticket:
     def wake(self) -> None:
         if self._woken and not self._woken.done():
             self._woken.set_result(None)
+
+    def hurry(self) -> None:
+        self.hurried.set()
 
     def interrupt(self, reason: Reason) -> None:
         # Losing the engine spoils one attempt. The other reasons are final.
@@ -57,6 +62,7 @@ class Ticket:
         if self._reason not in (None, Reason.ENGINE_LOST):
             raise Interrupted(self._reason)
         self._reason = None
+        self.hurried.clear()
         try:
             async with asyncio.timeout(None) as self._scope:
                 yield

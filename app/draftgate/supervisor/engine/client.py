@@ -15,6 +15,7 @@ from draftgate.host.shortages import shortage
 from draftgate.messages.launch import (
     ABILITIES_ROUTE,
     LENGTH_ROUTE,
+    NAMES_ROUTE,
     STATS_ROUTE,
     Abilities,
     EngineStats,
@@ -26,7 +27,7 @@ _RETRY_SECONDS = 0.1
 
 
 class EngineClient:
-    def __init__(self, path: Path, on_stats: Callable[[EngineStats], None]) -> None:
+    def __init__(self, path: Path, name: str, on_stats: Callable[[EngineStats], None]) -> None:
         self.path = path
         self.abilities = Abilities(tasks=(), routes=frozenset())
         self.stats, self.metrics = Polled(self._read_stats), Polled(self._read_metrics)
@@ -34,6 +35,9 @@ class EngineClient:
         self.session = self._socket.session()
         # Its own connection, so that the engine is still watched when no new one can be opened.
         self._watching = self._socket.session()
+        self._names: tuple[str, ...] = (name,)
+        self._names_sent: tuple[str, ...] = self._names
+        self._naming = asyncio.Lock()
 
     async def connect(self) -> None:
         """Returns once the engine has loaded, and listens."""
@@ -47,6 +51,21 @@ class EngineClient:
         async with self.session.get("/v1/models") as response:
             listed = (await response.json())["data"] if response.ok else []
         return {card["id"]: card for card in listed}
+
+    async def answer_to(self, own: str, name: str, *, is_adapter: bool) -> None:
+        """Makes `name` one of the base model's or not, and `own` the one in its answers.
+
+        The engine learns names as they are used, so that changing them is the gateway's affair.
+        """
+        if self._names[0] != own or (name in self._names) == is_adapter:
+            names = dict.fromkeys((own, *self._names, name))
+            self._names = tuple(each for each in names if each != name or not is_adapter)
+        while self._names_sent != self._names:
+            async with self._naming:
+                if self._names_sent != (names_now := self._names):
+                    self._names_sent = ()
+                    async with self.session.put(NAMES_ROUTE, json=names_now, raise_for_status=True):
+                        self._names_sent = names_now
 
     async def set_length(self, length: Length) -> None:
         try:

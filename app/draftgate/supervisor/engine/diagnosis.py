@@ -10,7 +10,7 @@ import os
 import signal
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -21,7 +21,7 @@ from draftgate.errors import DraftgateError
 from draftgate.host.shortages import exhausted
 from draftgate.messages.failures import FILES, Failure
 from draftgate.processes import log_files
-from draftgate.supervisor.choice import Choice
+from draftgate.supervisor.setup import Choice, Setup
 
 _DISK = "Make room, or make it writable. An engine writes to TMPDIR, /dev/shm and its caches"
 _REMEDIES = {
@@ -136,8 +136,12 @@ def in_service(error: StartError, drafter: str) -> Incident:
     return Incident(f"The engine {did} while serving {_with(drafter)}.", error)
 
 
-def at_start(error: StartError, target: str, choice: Choice, doubts: Iterable[Finding]) -> Incident:
-    """`doubts` are the check's findings about the target."""
+def at_start(error: StartError, setup: Setup) -> Incident:
+    target, choice, doubts = (
+        setup.resolved.model.model,
+        setup.choice,
+        setup.resolved.target_findings,
+    )
     advice = _advice(error.fault, target, choice, [*doubts, *choice.plan.findings])
     advised = StartError(error.fault, error.engine_log, advice)
     return Incident(f"The engine could not start {_with(choice.drafter)}.", advised)

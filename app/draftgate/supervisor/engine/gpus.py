@@ -2,41 +2,39 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterator, Mapping, Set
-from typing import Any
 
-from draftgate.config.schema import Config, Model
+from draftgate.config.schema import Config
 from draftgate.drafters.devices import Device, assign_devices, default_gpus, occupied_gpus
 from draftgate.host import installed
-
-Gpus = tuple[int, ...] | None
-"""None leaves them to vLLM."""
+from draftgate.supervisor.setup import Gpus, Setup
 
 
 class GpuAllocator:
-    def __init__(self, config: Config) -> None:
+    def __init__(self) -> None:
         self._on_cpu, self._starts = installed.is_cpu_build(), StartQueue()
-        self._assigned = self.plan(config, {})
 
     def plan(self, config: Config, held: Mapping[str, tuple[int, ...]]) -> dict[str, Gpus]:
         """By model, those that it would get. `held` are those of the models that run."""
         return {} if self._on_cpu else assign_devices(config, held)
 
-    def assigned(self, name: str) -> Gpus:
-        return self._assigned.get(name)
-
-    def assign(self, name: str, gpus: Gpus) -> None:
-        self._assigned[name] = gpus
-
-    def held(self, name: str, model: Model) -> Gpus:
+    def held(self, setup: Setup | None) -> Gpus:
         """Those that it was given or took by default."""
-        return None if self._on_cpu else self.assigned(name) or default_gpus(model)
+        if self._on_cpu or not setup:
+            return None
+        return setup.devices or default_gpus(setup.resolved.model)
 
-    def turn(
-        self, options: dict[str, Any], env: Mapping[str, str]
-    ) -> contextlib.AbstractAsyncContextManager[None]:
-        """For the start of an engine with these options and this whole environment."""
-        return self._starts.take(set() if self._on_cpu else occupied_gpus(options, env))
+    def may_share(self, one: Setup, other: Setup) -> bool:
+        """Whether their engines may need the same memory, as on a CPU they always do."""
+        return self._on_cpu or _may_share(_occupied(one), _occupied(other))
+
+    def turn(self, setup: Setup) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._starts.take(set() if self._on_cpu else _occupied(setup))
+
+
+def _occupied(setup: Setup) -> set[Device]:
+    return occupied_gpus(setup.options, {**os.environ, **setup.choice.plan.env})
 
 
 class StartQueue:

@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +27,14 @@ _TICK = 0.1
 
 
 class EngineProcess:
-    def __init__(self, drafter: str, log: Path | None, output: EngineOutput) -> None:
+    def __init__(self, name: str, drafter: str, log: Path | None, output: EngineOutput) -> None:
+        self.name = name
+        """The model's at the launch, which vLLM's metrics keep."""
         self.drafter, self.log = drafter, log
         self.fault: asyncio.Future[Fault] = asyncio.get_running_loop().create_future()
         """Done once the engine can serve no more."""
         self._group, self._output = ProcessGroup(), output
-        self.client = EngineClient(self._group.folder / "engine.sock", self._take_stats)
+        self.client = EngineClient(self.folder / "engine.sock", name, self._take_stats)
         self._folder_was_removed = False
         self._tasks: list[asyncio.Task[None]] = []
         # What went wrong well before it failed, such as a bad request, is not the cause.
@@ -41,6 +43,10 @@ class EngineProcess:
         self._counted = Counters()
         self._on_counts: Callable[[Counters], None] | None = None
         self._stopping: asyncio.Task[None] | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self._group.folder
 
     def launch(self, command: Sequence[str], env: Mapping[str, str], **fields: Any) -> None:
         """`fields` are those of `Launch` that do not depend on this process."""
@@ -57,8 +63,12 @@ class EngineProcess:
         stall_timeout: Callable[[], float],
         in_use: Callable[[], bool],
         on_counts: Callable[[Counters], None],
+        beside: Coroutine[Any, Any, None],
     ) -> None:
-        """From here on the engine is watched for stalls, and what it generates is counted."""
+        """From here on the engine is watched for stalls, and what it generates is counted.
+
+        `beside` runs until it stops.
+        """
 
         async def watch() -> None:
             stats, cpu = self.client.stats, self._group.cpu_seconds
@@ -69,7 +79,7 @@ class EngineProcess:
             self._healthy_at.append((time.time(), self._output.size))
 
         self._on_counts = on_counts
-        self._tasks.append(asyncio.create_task(watch()))
+        self._tasks += map(asyncio.create_task, (watch(), beside))
 
     async def downloading(self) -> str | None:
         return await asyncio.to_thread(lambda: downloads.under_way(self._group.open_files()))

@@ -1,19 +1,18 @@
-"""From an engine's launch until it may serve: loading, the canary, and its adapters."""
+"""From an engine's launch until it may serve: loading, the canary, and what is kept."""
 
 import asyncio
 import logging
 import time
 
-from draftgate.config.schema import Model
 from draftgate.config.vllm import versions
 from draftgate.errors import DraftgateError
 from draftgate.speculation.setting import AUTO
-from draftgate.supervisor.adapters import Adapters
-from draftgate.supervisor.choice import Choice
 from draftgate.supervisor.engine import canary, diagnosis
 from draftgate.supervisor.engine.client import EngineClient
 from draftgate.supervisor.engine.diagnosis import StartError
 from draftgate.supervisor.engine.process import EngineProcess
+from draftgate.supervisor.kept.state import KeptState
+from draftgate.supervisor.setup import Setup
 from draftgate.waiting import first_of
 
 log = logging.getLogger(__name__)
@@ -21,12 +20,10 @@ log = logging.getLogger(__name__)
 _PROGRESS_SECONDS = 5
 
 
-async def wait_until_ready(
-    engine: EngineProcess, name: str, model: Model, choice: Choice, adapters: Adapters
-) -> tuple[str, ...]:
+async def wait_until_ready(engine: EngineProcess, setup: Setup, kept: KeptState) -> tuple[str, ...]:
     """Gives the warnings of this start. Raises StartError."""
-    began, timeout = time.monotonic(), model.start_timeout
-    warming = asyncio.create_task(_warm(engine.client, name, model, choice, adapters))
+    began, name, timeout = time.monotonic(), setup.resolved.name, setup.resolved.model.start_timeout
+    warming = asyncio.create_task(_warm(engine.client, setup, kept))
     try:
         while not (warming.done() or engine.fault.done()):
             elapsed = time.monotonic() - began
@@ -54,9 +51,8 @@ async def _doing(engine: EngineProcess) -> str:
     return engine.last_line() or "importing vLLM"
 
 
-async def _warm(
-    client: EngineClient, name: str, model: Model, choice: Choice, adapters: Adapters
-) -> tuple[str, ...]:
+async def _warm(client: EngineClient, setup: Setup, kept: KeptState) -> tuple[str, ...]:
+    name, choice = setup.resolved.name, setup.choice
     await client.connect()
     log.info("%s: loaded, running the canary prompts", name)
     await canary.run(client.session, client.abilities.tasks)
@@ -68,6 +64,6 @@ async def _warm(
     warnings = (
         versions.warning(stats.vllm_version),
         canary.warning(choice.drafter, stats.counters) if learned else None,
-        *await adapters.restore(client, model.adapters),
+        *await kept.restore(client, setup.adapters),
     )
     return tuple(filter(None, warnings))

@@ -10,7 +10,7 @@ from draftgate.config.dump import digest
 from draftgate.config.schema import Model
 from draftgate.config.vllm.facts import target_vllm
 from draftgate.messages.nodes import ConfigDigest
-from draftgate.supervisor.choice import Choice
+from draftgate.supervisor.setup import Choice
 
 _PER_NODE = ("node_rank", "headless", "master_addr", "device_ids", "download_dir", "hf_token")
 

@@ -5,15 +5,15 @@ import contextlib
 import logging
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from draftgate.config.nodes import Nodes, nodes_of
-from draftgate.config.schema import Config, Model
+from draftgate.config.schema import Config
 from draftgate.drafters.blocking import admit, require_devices
 from draftgate.drafters.resolved import resolve_config
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.messages.nodes import ConfigDigest, FollowerState, GroupRun, LeaderState, NodeFailure
-from draftgate.supervisor.choice import Choice
 from draftgate.supervisor.engine.diagnosis import Fault, StartError
 from draftgate.supervisor.engine.gpus import GpuAllocator
 from draftgate.supervisor.engine.launcher import Launcher
@@ -23,6 +23,7 @@ from draftgate.supervisor.nodes.leader import REMINDER_SECONDS
 from draftgate.supervisor.nodes.link import BEAT_SECONDS, Link, LinkLost
 from draftgate.supervisor.nodes.peers import Peers
 from draftgate.supervisor.policy import Policy
+from draftgate.supervisor.setup import Setup
 from draftgate.waiting import Notifier
 
 log = logging.getLogger(__name__)
@@ -32,9 +33,10 @@ class Follower:
     def __init__(self, config: Config, nodes: Nodes, policy: Policy, *, skip_check: bool) -> None:
         self.config, self.nodes, self._skip_check = config, nodes, skip_check
         self._name = next(iter(config.models))
-        self._launcher = Launcher(config, policy, GpuAllocator(config), Peers())
+        self._gpus = GpuAllocator()
+        self._launcher = Launcher(config, policy, self._gpus, Peers())
         self._silence, self._news = policy.node_silence, Notifier()
-        self._offers: list[tuple[ConfigDigest, Model, Choice]] = []
+        self._offers: list[tuple[ConfigDigest, Setup]] = []
         """Of every config read, the latest last: the leader may go back to an earlier one."""
         self._selected: ConfigDigest | None = None
         self._leader = LeaderState()
@@ -72,10 +74,12 @@ class Follower:
         resolved = await asyncio.to_thread(resolve_config, config)
         admit(resolved, skip_check=self._skip_check)
         own = resolved.models[self._name]
-        for drafter, plan in own.plans.items():
-            digest = digest_of(own.model, choice := Choice(drafter, plan))
+        devices = self._gpus.plan(resolved.config, {}).get(self._name)
+        for drafter in own.plans:
+            setup = Setup.of(own, devices, drafter)
+            digest = digest_of(own.model, setup.choice)
             others = [offer for offer in self._offers if offer[0] != digest]
-            self._offers = [*others, (digest, own.model, choice)]
+            self._offers = [*others, (digest, setup)]
             if drafter == own.model.drafter:
                 self._selected = digest
 
@@ -134,7 +138,7 @@ class Follower:
         state = FollowerState(
             rank=self.nodes.node_rank,
             selected=self._selected,
-            offers=tuple(digest for digest, _, _ in self._offers),
+            offers=tuple(digest for digest, _ in self._offers),
             run=self._run,
             has_engine=self._engine is not None,
             failure=self._failure,
@@ -170,12 +174,12 @@ class Follower:
         fitting = [offer for offer in self._offers if not offer[0].differences(run.digest)]
         if not fitting:
             return self._report(Fault("crash", "its config does not declare this drafter"), None)
-        _, model, choice = fitting[-1]
-        speculation = choice.plan.speculation
+        _, setup = fitting[-1]
+        speculation = setup.choice.plan.speculation
         if speculation and speculation.candidates and run.length is not None:
-            choice = choice.with_length(run.length)
+            setup = replace(setup, choice=setup.choice.with_length(run.length))
         try:
-            self._engine = await self._launcher.launch(self._name, model, choice)
+            self._engine = await self._launcher.launch(self, setup, {})
             self._engine.fault.add_done_callback(lambda _: self._news.notify())
         except StartError as error:
             self._report(error.fault, None)

@@ -13,12 +13,12 @@ from draftgate.config.nodes import Nodes
 from draftgate.config.schema import Model
 from draftgate.errors import DraftgateError
 from draftgate.messages.nodes import ConfigDigest, FollowerState, GroupRun, LeaderState, NodeFailure
-from draftgate.supervisor.choice import Choice
 from draftgate.supervisor.engine.diagnosis import Fault
 from draftgate.supervisor.engine.process import EngineProcess
 from draftgate.supervisor.nodes.agreement import digest_of, disagreement
 from draftgate.supervisor.nodes.link import BEAT_SECONDS, LONGEST_LINE, Link, LinkLost
 from draftgate.supervisor.nodes.peers import Activity, Peers
+from draftgate.supervisor.setup import Choice
 from draftgate.waiting import Notifier
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Callable
 from typing import NamedTuple
 
 from draftgate.config.schema import Model
-from draftgate.supervisor.choice import Choice
 from draftgate.supervisor.engine.diagnosis import Fault
 from draftgate.supervisor.engine.process import EngineProcess
+from draftgate.supervisor.setup import Choice
 
 
 class Activity(NamedTuple):

@@ -1,154 +1,94 @@
 """What a new config asks of a running server."""
 
-import asyncio
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from draftgate.config.nodes import Nodes, nodes_of
-from draftgate.config.schema import Model, Server
-from draftgate.drafters.resolved import ResolvedConfig, ResolvedModel
+from draftgate.config.nodes import nodes_of
+from draftgate.config.schema import Config, Model, Server
+from draftgate.drafters.resolved import ResolvedConfig
 from draftgate.errors import ConfigError
-from draftgate.speculation.setting import offered
-from draftgate.supervisor.choice import Choice
-from draftgate.supervisor.engine.fingerprint import fingerprint
-from draftgate.supervisor.engine.gpus import Gpus
 from draftgate.supervisor.fleet import Fleet
-from draftgate.supervisor.nodes.agreement import digest_of
-from draftgate.supervisor.status import Status
-
-Action = Literal["keep", "update", "set_length", "swap", "start", "stop"]
+from draftgate.supervisor.model import Supervisor
+from draftgate.supervisor.reload.step import Disk, Step, launch_of, on_all_nodes, step_for
+from draftgate.supervisor.setup import Setup
 
 # Those that are read for each request.
 LIVE_SETTINGS = (
     *("max_body_bytes", "max_json_depth", "max_json_values", "max_buffered_bytes"),
     *("max_n", "max_sequences", "shutdown_timeout"),
 )
-_LENGTH = "num_speculative_tokens"
-
-
-@dataclass(frozen=True)
-class ModelStep:
-    action: Action
-    wanted: ResolvedModel | None = None
-    changed: tuple[str, ...] = ()
-    devices: Gpus = None
 
 
 @dataclass(frozen=True)
 class ReloadPlan:
-    models: dict[str, ModelStep]
-    server: dict[str, Any]
-    """The settings that change at once."""
+    config: Config
+    """What serves afterwards: the file's, with the server's settings that need a restart left."""
+    steps: list[Step]
+    applied: tuple[str, ...]
     needs_restart: tuple[str, ...]
 
 
-async def compare(fleet: Fleet, resolved: ResolvedConfig) -> ReloadPlan:
-    _require_free_names(fleet, resolved)
-    nodes = _require_same_nodes(fleet, resolved)
-    devices = fleet.gpus.plan(resolved.config, held := fleet.held_gpus())
-    steps = {name: ModelStep("stop") for name in fleet.models if name not in resolved.models}
+def compare(fleet: Fleet, resolved: ResolvedConfig, disk: Disk) -> ReloadPlan:
+    """It does not wait, so nothing changes between this and the commands that follow it."""
+    kept = _pair(fleet.models, resolved.config.models)
+    _require_free_names(fleet, resolved.config, kept)
+    _require_same_nodes(fleet, resolved.config)
+    held = {
+        name: gpus for name, each in kept.items() if (gpus := fleet.gpus.held(each.status.setup))
+    }
+    devices = fleet.gpus.plan(resolved.config, held)
+    steps = [Step(n, "stop", each) for n, each in fleet.models.items() if each not in kept.values()]
     for name, wanted in resolved.models.items():
-        if supervisor := fleet.models.get(name):
-            plan = wanted.plans[wanted.model.drafter]
-            weights = await asyncio.to_thread(fingerprint, wanted.model, plan)
-            gpus = held.get(name)
-            moved = bool(devices.get(name) and gpus and devices[name] != gpus)
-            steps[name] = _step(supervisor.status, wanted, weights, moved, devices.get(name))
-            if nodes:
-                steps[name] = _on_all_nodes(fleet, supervisor.status, wanted, steps[name])
+        setup = Setup.of(wanted, devices.get(name))
+        if supervisor := kept.get(name):
+            step = step_for(supervisor, setup, disk, held.get(name))
+            steps.append(on_all_nodes(fleet.peers, step) if nodes_of(fleet.config) else step)
         else:
-            steps[name] = ModelStep("start", wanted, devices=devices.get(name))
+            steps.append(Step(name, "start", None, setup))
+    for step in steps if not fleet.skip_check else ():
+        if step.action in ("start", "swap") and step.setup and (fault := disk.fault(step.setup)):
+            raise ConfigError(f"models.{step.name} cannot start: {fault}")
     old, new = fleet.config.server, resolved.config.server
     changed = [key for key in Server.model_fields if getattr(old, key) != getattr(new, key)]
-    live = {key: getattr(new, key) for key in changed if key in LIVE_SETTINGS}
-    return ReloadPlan(steps, live, tuple(key for key in changed if key not in live))
+    live: dict[str, Any] = {key: getattr(new, key) for key in changed if key in LIVE_SETTINGS}
+    config = resolved.config.model_copy(update={"server": old.model_copy(update=live)})
+    return ReloadPlan(config, steps, tuple(live), tuple(key for key in changed if key not in live))
 
 
-def _require_free_names(fleet: Fleet, resolved: ResolvedConfig) -> None:
-    for name, model in resolved.config.models.items():
-        for served in (name, *model.aliases, *model.adapters):
-            owner = fleet.by_served_name.get(served)
-            stays = owner and owner.name in resolved.models and owner.name != name
-            if owner and stays and served in owner.adapters.loaded:
+def _pair(running: Mapping[str, Supervisor], wanted: Mapping[str, Model]) -> dict[str, Supervisor]:
+    """By its name in the file, each model that runs and stays. So a rename keeps its engine."""
+    likenesses: tuple[Callable[[str, Model], object], ...] = (
+        lambda name, model: (name, model.model),
+        lambda _, model: launch_of(model, model.drafter),
+        lambda _, model: model.model,
+        lambda name, _: name,
+    )
+    left, pairs = dict(running), {}
+    for key in likenesses:
+        for name, model in wanted.items():
+            alike = (old for old, each in left.items() if key(old, each.model) == key(name, model))
+            if name not in pairs and (old := next(alike, None)) is not None:
+                pairs[name] = left.pop(old)
+    return pairs
+
+
+def _require_free_names(fleet: Fleet, config: Config, kept: Mapping[str, Supervisor]) -> None:
+    for owner, supervisor in kept.items():
+        loading = (name for name, into in fleet.names.loading if into is supervisor)
+        for adapter in (*supervisor.kept.adapters.added, *loading):
+            name = config.served_names.get(adapter)
+            if name is not None and not (name == owner and adapter in config.models[name].adapters):
                 raise ConfigError(
-                    f"models.{name} would answer to '{served}', an adapter that was loaded into "
-                    f"{owner.name}. Rename one, or unload it"
+                    f"models.{name} would answer to '{adapter}', an adapter that was loaded into "
+                    f"{supervisor.name}. Rename one, or unload it"
                 )
 
 
-def _require_same_nodes(fleet: Fleet, resolved: ResolvedConfig) -> Nodes | None:
-    nodes = nodes_of(resolved.config)
-    if nodes != nodes_of(fleet.config) or (nodes and fleet.models.keys() != resolved.models.keys()):
+def _require_same_nodes(fleet: Fleet, config: Config) -> None:
+    nodes = nodes_of(config)
+    if nodes != nodes_of(fleet.config) or (nodes and fleet.models.keys() != config.models.keys()):
         raise ConfigError(
             "the nodes of a model, and the name of one that spans several, change only by a "
             "restart of every node"
         )
-    return nodes
-
-
-def _on_all_nodes(
-    fleet: Fleet, running: Status, wanted: ResolvedModel, step: ModelStep
-) -> ModelStep:
-    if step.action == "keep" or not (old := running.choice):
-        return step
-    model = wanted.model
-    new = Choice(model.drafter, wanted.plans[model.drafter])
-    stays = new.drafter if step.action == "swap" else old.drafter
-    digest = digest_of(model, Choice(stays, wanted.plans[stays]))
-    if not digest.differences(digest_of(running.model, old)):
-        return step
-    if mismatch := fleet.peers.mismatch(model, new):
-        raise ConfigError(mismatch)
-    # Even for a length alone: a follower that restarts with this config must find it running.
-    return replace(step, action="swap")
-
-
-def _step(
-    running: Status, wanted: ResolvedModel, weights: object, moved: bool, devices: Gpus
-) -> ModelStep:
-    old, new = running.model, wanted.model
-    changed = [key for key in Model.model_fields if getattr(old, key) != getattr(new, key)]
-    same_drafter = running.choice is not None and running.choice.drafter == new.drafter
-    replaced = same_drafter and weights != running.weights
-    changed += ["weights"] * replaced + ["devices"] * (moved and "devices" not in changed)
-    action: Action
-    if running.state == "failed" or replaced or moved:
-        action = "swap"
-    elif not changed:
-        action = "keep"  # With whatever an operator has selected since.
-    elif running.choice and not same_drafter and _leaves_alone(old, new, running.choice.drafter):
-        action = "update"
-    elif not same_drafter or _launch(old, new.drafter) != _launch(new, new.drafter):
-        action = "swap"
-    else:
-        action = _for_length(running, new)
-    return ModelStep(action, wanted, tuple(changed), devices)
-
-
-def _leaves_alone(old: Model, new: Model, serving: str) -> bool:
-    """Whether the change leaves alone both the file's drafter and the one that serves instead."""
-    return old.drafter == new.drafter and all(
-        old.drafters.get(drafter) == new.drafters.get(drafter)
-        and _launch(old, drafter) == _launch(new, drafter)
-        for drafter in (old.drafter, serving)
-    )
-
-
-def _launch(model: Model, drafter: str) -> object:
-    """All that an engine is started with, but for the length."""
-    declared = model.drafters.get(drafter)
-    return (
-        (model.model, model.aliases, model.devices, model.per_request_length),
-        (model.engine_options(drafter), model.environment(drafter)),
-        declared and declared.model_dump(exclude={_LENGTH, "engine", "env"}),
-    )
-
-
-def _for_length(running: Status, new: Model) -> Action:
-    if not (declared := new.drafters.get(new.drafter)):
-        return "update"
-    length, state = declared.num_speculative_tokens, running.length
-    before = running.model.drafters[new.drafter].num_speculative_tokens
-    if length in (before, state.setting):
-        return "update"
-    return "set_length" if length in offered(state.candidates) else "swap"

@@ -10,14 +10,18 @@ from typing import Literal, NamedTuple
 from draftgate.config.keys import Keys
 from draftgate.config.schema import Config
 from draftgate.drafters.blocking import admit
-from draftgate.drafters.resolved import resolve_config
+from draftgate.drafters.resolved import ResolvedConfig, resolve_config
 from draftgate.errors import DraftgateError
 from draftgate.supervisor.fleet import Fleet
-from draftgate.supervisor.reload.apply import apply
 from draftgate.supervisor.reload.plan import ReloadPlan, compare
 from draftgate.supervisor.reload.report import ModelChange, ReloadOutcome, ReloadReport
+from draftgate.supervisor.reload.step import Disk
+from draftgate.supervisor.reload.transaction import Transaction
 
 log = logging.getLogger(__name__)
+
+_QUICK_SECONDS = 10
+_UNCHANGED = "Nothing was changed: {}"
 
 
 class Reread(NamedTuple):
@@ -49,7 +53,7 @@ class Reloader:
         """One that comes during a start or a reload is carried out after it."""
 
         async def reload() -> None:
-            await self._fleet.until_started()
+            await self._fleet.news.until(lambda: self._fleet.started)
             await self._run(asyncio.get_running_loop().create_future())
 
         if len(self._tasks) < 2:
@@ -57,7 +61,8 @@ class Reloader:
 
     async def dry_run(self) -> ReloadReport:
         self._require_idle()
-        return _report(*await self._prepare(), "planned")
+        read, resolved = await self._prepare()
+        return _report(await self._compare(resolved), read, "planned")
 
     async def reload(self, *, wait: bool) -> ReloadReport:
         """It goes on if the caller leaves. Without `wait`, engines may still be starting."""
@@ -67,8 +72,8 @@ class Reloader:
         self._keep(task := asyncio.create_task(self._run(begun)))
         if isinstance(report := await asyncio.shield(begun), ReloadDenied):
             raise report
-        if wait or not any(each.action in ("start", "stop", "swap") for each in report.models):
-            await asyncio.wait([task])
+        is_quick = not any(each.action in ("start", "stop", "swap") for each in report.models)
+        await asyncio.wait([task], timeout=None if wait else _QUICK_SECONDS * is_quick)
         return report
 
     def cancel(self) -> None:
@@ -84,7 +89,7 @@ class Reloader:
             message = "The server is starting, stopping or reloading. Try again when that is over."
             raise ReloadDenied("busy", message)
 
-    async def _prepare(self) -> tuple[ReloadPlan, Reread]:
+    async def _prepare(self) -> tuple[Reread, ResolvedConfig]:
         if self._read is None:
             message = "The server was started with no config file, so there is nothing to reload."
             raise ReloadDenied(
@@ -94,41 +99,77 @@ class Reloader:
             read = await asyncio.to_thread(self._read)
             resolved = await asyncio.to_thread(resolve_config, read.config)
             admit(resolved, skip_check=self._fleet.skip_check)
-            return await compare(self._fleet, resolved), read
         except DraftgateError as error:
-            raise ReloadDenied("bad_config", f"Nothing was changed: {error}") from None
+            raise ReloadDenied("bad_config", _UNCHANGED.format(error)) from None
+        return read, resolved
+
+    async def _compare(self, resolved: ResolvedConfig) -> ReloadPlan:
+        running = [s for each in self._fleet.models.values() if (s := each.status.setup)]
+        disk = await asyncio.to_thread(Disk, running, resolved)
+        try:
+            return compare(self._fleet, resolved, disk)
+        except DraftgateError as error:
+            raise ReloadDenied("bad_config", _UNCHANGED.format(error)) from None
 
     async def _run(self, begun: "asyncio.Future[ReloadReport | ReloadDenied]") -> None:
         async with self._lock:
             report = self.last = ReloadReport(outcome="running", time=time.time())
-            # Stands unless a better cause takes its place.
-            errors = ["It was cut short. The server's log says why."]
             try:
-                plan, read = await self._prepare()
+                read, resolved = await self._prepare()
+                plan = await self._compare(resolved)
                 report = self.last = _report(plan, read, "running")
                 begun.set_result(report)
-                errors = await self._apply(plan, read.keys, report)
+                with self._fleet.reloading(plan.config):
+                    self._withdraw_access(plan, read.keys)
+                    await self._apply(await self._at_its_turn(plan, resolved), report)
             except ReloadDenied as error:
-                errors = [error.message]
-                begun.set_result(error)
+                report.error, report.serving = error.message, "before"
+                if not begun.done():
+                    begun.set_result(error)
             except Exception:
                 log.exception("The reload was cut short")
             finally:
-                report.outcome, report.error = (
-                    "failed" if errors else "done",
-                    "\n".join(errors) or None,
-                )
-                self.worked = not errors
+                if not report.serving:
+                    report.error = "It was cut short. The server's log says why."
+                self.worked = report.error is None
+                report.outcome = "done" if self.worked else "failed"
                 if not begun.done():
-                    begun.set_result(ReloadDenied("internal_error", errors[0]))
-            if errors:
+                    begun.set_result(ReloadDenied("internal_error", str(report.error)))
+            if report.error:
                 log.error("Reload failed. %s", report.error)
             else:
                 log.info("Reload done")
 
-    async def _apply(self, plan: ReloadPlan, keys: Keys, report: ReloadReport) -> list[str]:
-        said = (f"{each.name}: {each.action}" for each in report.models)
-        log.info("Reloading. %s", ", ".join(said))
+    def _withdraw_access(self, plan: ReloadPlan, keys: Keys) -> None:
+        """New keys and the end of capture hold, whatever becomes of the rest."""
+        self._keys.api.replace(keys.api)
+        self._keys.admin.replace(keys.admin)
+        fleet = self._fleet
+        models = dict(fleet.config.models)
+        for step in plan.steps:
+            if step.supervisor and not (step.setup and step.setup.resolved.model.capture):
+                name = step.supervisor.name
+                models[name] = models[name].model_copy(update={"capture": None})
+        fleet.commit(fleet.config.model_copy(update={"models": models}), fleet.models)
+        self._changed()
+
+    async def _at_its_turn(self, plan: ReloadPlan, resolved: ResolvedConfig) -> ReloadPlan:
+        """A swap or a restart goes first, and may change what there is to do."""
+        fleet = self._fleet
+        while True:
+            needed = [s.supervisor for s in plan.steps if s.supervisor and s.action != "keep"]
+            fleet.claimed.update(needed)
+            if not (busy := [each for each in needed if not each.is_idle]):
+                return plan
+            first = busy[0]
+            if not await fleet.news.until(lambda: first.is_idle, first.model.hold_timeout):  # noqa: B023
+                still = f"{first.name} was still {first.status.state} after its hold_timeout"
+                raise ReloadDenied("busy", _UNCHANGED.format(f"{still}. Try again."))
+            plan = await self._compare(resolved)
+
+    async def _apply(self, plan: ReloadPlan, report: ReloadReport) -> None:
+        report.models = _changes(plan)
+        log.info("Reloading. %s", ", ".join(f"{s.name}: {s.action}" for s in plan.steps))
         if plan.needs_restart:
             names = ", ".join(report.needs_restart)
             log.warning("These keep their values until the server is restarted: %s", names)
@@ -136,12 +177,18 @@ class Reloader:
             log.warning(
                 "Flags or variables beat these in the file: %s", ", ".join(report.overruled)
             )
-        self._keys.api.replace(keys.api)
-        self._keys.admin.replace(keys.admin)
-        errors = await apply(self._fleet, plan, self._changed)
+        await (done := Transaction(self._fleet, plan)).run(self._changed)
+        if not done.errors:
+            report.serving = "file"
+            return
         for each in report.models:
-            each.error = errors.get(each.name)
-        return [f"{name}: {error}" for name, error in errors.items()]
+            each.error = done.errors.get(each.name)
+        report.serving, report.applied = "neither" if done.unrestored else "before", []
+        but = f", except for {', '.join(done.unrestored)}" * bool(done.unrestored)
+        causes = (
+            f"{name}: {why}" for name, why in (*done.errors.items(), *done.unrestored.items())
+        )
+        report.error = "\n".join([f"The state before the reload serves{but}.", *causes])
 
     def _changed(self) -> None:
         for follow in self.on_change:
@@ -152,11 +199,22 @@ def _report(plan: ReloadPlan, read: Reread, outcome: ReloadOutcome) -> ReloadRep
     return ReloadReport(
         outcome=outcome,
         time=time.time(),
-        models=[
-            ModelChange(name=name, action=each.action, changed=list(each.changed))
-            for name, each in plan.models.items()
-        ],
-        applied=[f"server.{key}" for key in plan.server],
+        models=_changes(plan),
+        applied=[f"server.{key}" for key in plan.applied],
         needs_restart=[f"server.{key}" for key in plan.needs_restart],
         overruled=list(read.overruled),
     )
+
+
+def _changes(plan: ReloadPlan) -> list[ModelChange]:
+    return [
+        ModelChange(
+            name=step.name,
+            action=step.action,
+            changed=list(step.changed),
+            renamed_from=step.supervisor.name
+            if step.supervisor and "name" in step.changed
+            else None,
+        )
+        for step in plan.steps
+    ]

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from draftgate.supervisor.reload.plan import Action
+from draftgate.supervisor.reload.step import Action
 
 ReloadOutcome = Literal["planned", "running", "done", "failed"]
 
@@ -13,7 +13,8 @@ class ModelChange(BaseModel):
     name: str
     action: Action
     changed: list[str]
-    """Its keys that differ, and `weights` where a local checkpoint was replaced."""
+    """Its keys that differ; `name`; `weights` or `files` where local ones were replaced."""
+    renamed_from: str | None = None
     error: str | None = None
 
 
@@ -21,6 +22,8 @@ class ReloadReport(BaseModel):
     outcome: ReloadOutcome
     time: float
     error: str | None = None
+    serving: Literal["file", "before", "neither"] | None = None
+    """Which state serves, once the reload has ended."""
     models: list[ModelChange] = []
     applied: list[str] = []
     """The server's settings that change at once."""

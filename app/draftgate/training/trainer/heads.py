@@ -56,7 +56,7 @@ def stage(job: Job, target: str, folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(config)
+    (folder / "config.json").write_text(config, "utf-8")
 
 
 def _convert(job: Job, config: dict[str, Any], source: Path, target: str, folder: Path) -> None:
@@ -81,7 +81,7 @@ def export(checkpoint: Path, target: str, folder: Path) -> None:
     draft.mkdir()
     for file in checkpoint.glob("*.safetensors*"):
         shutil.copyfile(file, draft / file.name)
-    (draft / "config.json").write_text(_config(checkpoint, target))
+    (draft / "config.json").write_text(_config(checkpoint, target), "utf-8")
     draft.rename(folder)
 
 

@@ -91,7 +91,7 @@ class Session(Trainer):  # type: ignore[misc]
         self.checkpointer.save_checkpoint(self.model, self.optimizers, "saving")
         if self.rank == 0:
             number = str(len(learning.curve) - 1)
-            (self._folder / "saving" / _LEARNING).write_text(learning.model_dump_json())
+            (self._folder / "saving" / _LEARNING).write_text(learning.model_dump_json(), "utf-8")
             (self._folder / "saving").rename(self._folder / number)
             for old in self._folder.glob("[0-9]*"):
                 if old not in (self._folder / number, best_folder(self._folder, learning)):
@@ -112,7 +112,7 @@ def best_folder(checkpoints: Path, learning: Learning) -> Path:
 
 def publish(learning: Learning, folder: Path) -> None:
     draft = folder / f".{PROGRESS_FILE}"
-    draft.write_text(learning.model_dump_json())
+    draft.write_text(learning.model_dump_json(), "utf-8")
     draft.replace(folder / PROGRESS_FILE)
 
 

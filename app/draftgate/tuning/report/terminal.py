@@ -109,7 +109,9 @@ def describe(difference: Difference) -> str:
         json.dumps(text, ensure_ascii=False)
         for text in (difference.before, difference.expected, difference.got)
     )
-    if difference.margin is None:
+    if difference.is_draw:
+        why = "Both were drawn with the same seed."
+    elif difference.margin is None:
         why = "The tokens agree, but the answers end differently."
     else:
         bound = "at least " * difference.margin_is_lower_bound

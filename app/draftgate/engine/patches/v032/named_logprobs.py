@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
+from draftgate.engine.patches.replacing import replaced
+
 
 def patch_sampler_v1(module: ModuleType) -> None:
     forward = module.Sampler.forward
@@ -57,7 +59,7 @@ def _gathering_named(sampler: Any, metadata: Any, requests: int) -> Iterator[Any
         return _merged(gather_top(logprobs, num_logprobs, token_ids), named, list(rows))
 
     top = metadata.max_num_logprobs or 0
-    with _replaced(sampler, "gather_logprobs", gather):
+    with replaced(sampler, "gather_logprobs", gather):
         yield dataclasses.replace(metadata, logprob_token_ids=None, max_num_logprobs=top)
 
 
@@ -97,7 +99,7 @@ def patch_rejection_v2(module: ModuleType) -> None:
             logprob_token_ids_state=self.sampler.logprob_token_ids_state,
             max_per_req_token_ids=named,
         )
-        with _replaced(module, "compute_topk_scores", _by_chunk(score, input_batch)):
+        with replaced(module, "compute_topk_scores", _by_chunk(score, input_batch)):
             return verify(*call.args, **call.kwargs)
 
     module.RejectionSampler._verify_in_chunks = verify_named
@@ -113,13 +115,3 @@ def _by_chunk(score: Callable[..., Any], input_batch: Any) -> Callable[..., Any]
         return score(logits, *args, expanded_idx_mapping=owners, **kwargs)
 
     return score_chunk
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)

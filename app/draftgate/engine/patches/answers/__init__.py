@@ -1,0 +1,1 @@
+"""Patches without which a request would get a wrong answer, or none."""

@@ -1,0 +1,118 @@
+"""vLLM's stored responses, within a bound on memory, and in a form that outlives this engine.
+
+vLLM keeps a response, its messages and its events in three dicts that only grow. Here the three
+are one pickled record. The gateway keeps a copy, which it never opens, for the next engine.
+"""
+
+import asyncio
+import io
+import logging
+import pickle
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from draftgate.messages.responses import Record, Records
+
+logger = logging.getLogger("vllm.draftgate")
+
+_UNFINISHED = ("queued", "in_progress")
+
+
+@dataclass
+class _Entry:
+    response: Any = None
+    messages: Any = None
+    events: Any = None
+    task: Any = None
+    """Of a response that is being made in the background."""
+
+
+_own: ContextVar[_Entry] = ContextVar("response")
+"""What the present request is making. It is dropped with the request, unless it gets a response."""
+
+
+class ResponseStore:
+    def __init__(self, limit: int) -> None:
+        self.records = Records(limit)
+        self.running: dict[str, _Entry] = {}
+
+    def attach(self, app: Any) -> bool:
+        serving = getattr(app.state, "openai_serving_responses", None)
+        if not (serving and serving.enable_store):
+            return False
+        parts = {"response_store": "response", "msg_store": "messages", "event_store": "events"}
+        for name, part in (*parts.items(), ("background_tasks", "task")):
+            getattr(serving, name)
+            setattr(serving, name, _Part(self, part))
+        app.middleware_stack = _with_own_entry(app.middleware_stack or app.build_middleware_stack())
+        return True
+
+    def find(self, response_id: str) -> _Entry | None:
+        if entry := self.running.get(response_id):
+            return entry
+        if not (record := self.records.get(response_id)):
+            return None
+        try:
+            response, messages, events = pickle.loads(record.data)
+        except Exception:
+            logger.warning("A response that another version of vLLM stored cannot be read")
+            return None
+        if response.status in _UNFINISHED:
+            response.status, events = "failed", None  # Nothing is making it any more.
+        return _Entry(response, messages, events and (events, asyncio.Event()))
+
+    def save(self, response_id: str, entry: _Entry) -> None:
+        with io.BytesIO() as data:
+            _Pickler(data).dump((entry.response, entry.messages, entry.events and entry.events[0]))
+            self.records.add(Record(response_id, data.getvalue()))
+
+
+class _Part:
+    """As much of a dict as vLLM uses."""
+
+    def __init__(self, store: ResponseStore, part: str) -> None:
+        self._store, self._part = store, part
+
+    def get(self, response_id: str) -> Any:
+        return getattr(self._store.find(response_id), self._part, None)
+
+    __getitem__ = get
+
+    def __contains__(self, response_id: str) -> bool:
+        return self.get(response_id) is not None
+
+    def __setitem__(self, response_id: str, value: Any) -> None:
+        setattr(entry := _own.get(), self._part, value)
+        if self._part == "response":
+            self._store.save(response_id, entry)
+        elif self._part == "task":
+            self._store.running[response_id] = entry
+
+    def pop(self, response_id: str, _: None) -> None:
+        """A background task has ended."""
+        if self._store.running.get(response_id) is (entry := _own.get()):
+            del self._store.running[response_id]
+            self._store.save(response_id, entry)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # pydantic leaves some of a request's lists as iterators.
+        if isinstance(value, Iterator):
+            return list, (list(value),)
+        return NotImplemented
+
+
+def _with_own_entry(app: ASGIApp) -> ASGIApp:
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        token = _own.set(_Entry())
+        try:
+            await app(scope, receive, send)
+        finally:
+            _own.reset(token)
+
+    return call

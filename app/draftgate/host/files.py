@@ -1,0 +1,51 @@
+"""Telling whether a local file or folder has changed."""
+
+# Unlike `Path`, `os.path` raises nothing for a text that is too long to be a path.
+# ruff: noqa: PTH110, PTH113
+import hashlib
+import itertools
+import os
+from contextlib import suppress
+from pathlib import Path
+
+Stamp = frozenset[tuple[str, str]]
+"""Each file's name, and what stands for its content."""
+
+SMALL = 2**25
+# More are no part of a checkpoint: they are other checkpoints, or a mistaken path.
+_MOST_INNER = 200
+# No engine reads these from a folder, and they change while it serves.
+_BYSTANDERS = (".md", ".log", ".jsonl", ".yaml", ".yml", ".pyc", ".lock", ".tmp", ".html")
+
+
+def files_in(path: str) -> dict[str, Path]:
+    """By relative name, those of a folder and of its subfolders. A file's own name is empty."""
+    if os.path.isfile(path):
+        return {"": Path(path)}
+    found = {}
+    with suppress(OSError, ValueError):
+        inner = list(itertools.islice(Path(path).glob("*/*"), _MOST_INNER + 1))
+        for file in (*Path(path).glob("*"), *(inner if len(inner) <= _MOST_INNER else ())):
+            name = file.relative_to(path)
+            is_hidden = any(part.startswith(".") for part in name.parts)
+            if not is_hidden and file.suffix.lower() not in _BYSTANDERS and os.path.isfile(file):
+                found[str(name)] = file
+    return found
+
+
+def stamp_of(path: str) -> Stamp | None:
+    """None if there is no such file or folder."""
+    if not os.path.exists(path):
+        return None
+    return frozenset((name, content_of(file)) for name, file in files_in(path).items())
+
+
+def content_of(file: Path) -> str:
+    """A small file is read, since Kubernetes rewrites all of a ConfigMap when one key changes."""
+    try:
+        if (status := file.stat()).st_size > SMALL:
+            return f"{status.st_size} bytes at {status.st_mtime_ns}"
+        with file.open("rb") as data:
+            return hashlib.sha256(data.read(status.st_size)).hexdigest()
+    except OSError:
+        return "unreadable"

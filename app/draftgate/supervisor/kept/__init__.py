@@ -1,0 +1,1 @@
+"""What a model keeps from one engine to the next."""
