@@ -53,6 +53,7 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.gateway
+	$(BIN)/python -m benchmarks.held
 	$(BIN)/python -m benchmarks.sizes
 	$(BIN)/python -m benchmarks.prompt_files
 	$(BIN)/python -m benchmarks.api_process
@@ -67,7 +68,12 @@ bench-train: setup
 	$(BIN)/python -m benchmarks.train $(ARGS)
 
 soak: setup
+ifneq ($(ARGS),changes)
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+endif
+ifeq ($(filter-out changes,$(ARGS)),)
+	TEST_EXAMPLES=60 $(BIN)/pytest tests/faults/test_changes_at_random.py
+endif
 
 # Beside .venv, so that the lock and CI do without it.
 $(ATHERIS): .venv/installed

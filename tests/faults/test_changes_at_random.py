@@ -10,6 +10,7 @@ import os
 import random
 import tempfile
 import threading
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -97,7 +98,7 @@ class Changes(RuleBasedStateMachine):
         entries = {each.name: each.entry() for each in self.models}
         self.gateway = self.stack.enter_context(serve(models=entries, env={"STEADY_AFTER": "0"}))
         self.states, self.seen, self.running = [answers(self.models)], [], True
-        self.present = 0
+        self.present, self.asked = 0, {0: 0, 1: 0}
         self.clients = [threading.Thread(target=self.traffic, args=(n,)) for n in range(2)]
         for client in self.clients:
             client.start()
@@ -127,7 +128,8 @@ class Changes(RuleBasedStateMachine):
             with contextlib.suppress(httpx.TimeoutException):  # Its model may be asleep.
                 response = self.ask(name, timeout=0.7)
                 self.seen.append((name, first, len(self.states), response))
-            threading.Event().wait(0.02)
+            self.asked[seed] += 1
+            time.sleep(0.02)
 
     @contextlib.contextmanager
     def changing(self, wanted, works=True):
@@ -260,6 +262,9 @@ class Changes(RuleBasedStateMachine):
         before, engines = crashes(), sorted(self.gateway.engines(), key=lambda each: each.pid)
         self.pick(number, engines).kill()
         wait_for(lambda: crashes() > before and self.all_ready())
+        # A request that is alone in two failures is rightly taken for their cause.
+        asked = dict(self.asked)
+        wait_for(lambda: all(self.asked[client] > count for client, count in asked.items()))
 
     @rule()
     def mend_the_weights(self):
@@ -309,7 +314,7 @@ class Changes(RuleBasedStateMachine):
 
 TestChanges = Changes.TestCase
 TestChanges.settings = settings(
-    max_examples=int(os.environ.get("TEST_EXAMPLES", 6)),
+    max_examples=int(os.environ.get("TEST_EXAMPLES", 5)),
     stateful_step_count=20,
     phases=[Phase.generate],  # Timing plays a part, so a failure does not shrink.
 )

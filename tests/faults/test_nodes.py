@@ -274,3 +274,17 @@ def test_what_cannot_span_nodes_is_refused_at_once(tmp_path, command, models, st
     )
     assert done.returncode == status
     assert words in done.stdout + done.stderr
+
+
+def test_nodes_whose_weights_differ_do_not_serve(tmp_path):
+    flags, nodes = node_flags(), []
+    with contextlib.ExitStack() as stack:
+        for rank in (0, 1):
+            (folder := tmp_path / str(rank)).mkdir()
+            (folder / "model.safetensors").write_bytes(bytes([rank]) * 100_000)
+            # One path, which leads each node to a folder of its own.
+            env = harness.site(folder, f"import os; os.chdir({str(folder)!r})") | harness.COLD
+            env["PYTHONPATH"] = str(harness.ROOT)
+            nodes.append(stack.enter_context(node(flags, rank, env=env, model=".")))
+        said(nodes[1], "model.safetensors is not node 0's")
+        assert nodes[1].engines() == []

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tests import harness
 from tests.faults.support import COMMAND, DRAFTERS, TARGET, ask, code, model, serve
+from tests.harness import wait_for
 
 
 def test_a_loading_model_gives_503_while_the_gateway_answers(tmp_path):
@@ -50,7 +51,9 @@ def test_an_engine_that_dies_on_its_first_request_never_turns_ready():
         assert "ready in" not in gateway.log
 
 
-def test_one_failed_model_leaves_the_other_serving_and_the_server_ready_only_once_it_has_started(tmp_path):
+def test_one_failed_model_leaves_the_other_serving_and_the_server_ready_only_once_it_has_started(
+    tmp_path,
+):
     (broken := tmp_path / "broken").touch()
     models = {"bad": model(engine={"fail_if": str(broken)}, max_restarts=0), "good": model()}
     with serve(models=models, wait="listening") as gateway:

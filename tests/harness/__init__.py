@@ -142,7 +142,7 @@ class Gateway:
         self.url = self._until(lambda: re.search(r"Listening on (http\S+)", self.log), 120)[1]
         self.http = httpx.Client(base_url=self.url, timeout=600, trust_env=False, verify=verify)
 
-    def wait_ready(self, timeout=int(os.environ.get("W", 600))):
+    def wait_ready(self, timeout=600):
         self._until(lambda: self.http.get("/ready").is_success, timeout)
 
     def _until(self, condition, timeout):

@@ -7,6 +7,7 @@ from draftgate.config.vllm.versions import NAMES, since
 
 ALL, V032, LATER = NAMES, ("0.32",), since("0.35")
 SCHED, CORE, V2 = "v1.core.sched", "v1.core", "v1.worker.gpu"
+PROCESSORS = "v1.sample.logits_processor"
 EXAMPLE = "distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector"
 
 ROWS = [
@@ -109,6 +110,7 @@ ROWS = [
         LATER,
     ),
     ("platforms:Platform", "is_cpu support_static_graph_mode", ALL),
+    ("platforms:Platform", "uses_standalone_cpu_model_runner", LATER),
     ("platforms:Platform", "get_decode_cudagraph_capture_grid", LATER),
     (
         "engine.arg_utils:AsyncEngineArgs",
@@ -160,6 +162,59 @@ ROWS = [
     ("v1.sample.sampler:Sampler", "forward gather_logprobs gather_specific_token_logprobs", V032),
     ("v1.sample.rejection_sampler", "expand_batch_to_tokens apply_sampling_constraints", V032),
     ("v1.sample.ops.logprobs", "batched_count_greater_than", V032),
+    # Seeds and logit processors
+    (f"{V2}.spec_decode.rejection_sampler", "RejectionSampler rejection_sample", ALL),
+    (
+        f"{V2}.spec_decode.rejection_sampler:RejectionSampler",
+        "_verify sampler synthetic_conditional_rates watermark_key",
+        ALL,
+    ),
+    (f"{V2}.spec_decode.rejection_sampler:RejectionSampler", "fly_window_size", LATER),
+    (f"{V2}.sample.sampler:Sampler", "sampling_states", ALL),
+    (f"{V2}.sample.states:SamplingStates", "any_explicit_seed", ALL),
+    ("v1.sample.rejection_sampler", "rejection_sample apply_top_k_top_p", V032),
+    (
+        "v1.sample.rejection_sampler:RejectionSampler",
+        "synthetic_mode apply_logits_processors",
+        V032,
+    ),
+    ("v1.sample.sampler:Sampler", "topk_topp_sampler", V032),
+    ("v1.sample.metadata:SamplingMetadata", "generators logitsprocs all_greedy temperature", V032),
+    ("v1.spec_decode.metadata:SpecDecodeMetadata", "cu_num_draft_tokens", V032),
+    ("v1.utils:CpuGpuBuffer", "np", V032),
+    (PROCESSORS, "build_logitsprocs BUILTIN_LOGITS_PROCESSORS LogitsProcessors", V032),
+    (f"{PROCESSORS}.builtin:LogitBiasLogitsProcessor", "biases apply", V032),
+    (f"{PROCESSORS}.builtin:MinPLogitsProcessor", "min_p min_p_count", V032),
+    (f"{PROCESSORS}.builtin:MinTokensLogitsProcessor", "min_toks apply_with_spec_decode", V032),
+    ("sampling_params", "SamplingParams BeamSearchParams", ALL),
+    ("sampling_params:SamplingParams", "_validate_spec_decode logit_bias", V032),
+    ("sampling_params:BeamSearchParams", "configure_logprobs", LATER),
+    ("config:VllmConfig", "_limit_max_model_len_to_draft", LATER),
+    ("config:SpeculativeConfig", "draft_model_config max_model_len", ALL),
+    ("config.speculative", "_rope_only_sizes_cache", LATER),
+    # Adapters and stored responses
+    ("lora.request", "LoRARequest", ALL),
+    ("lora.request:LoRARequest", "lora_name lora_int_id lora_path load_inplace", ALL),
+    ("lora.worker_manager", "LRUCacheWorkerLoRAManager", ALL),
+    (
+        "lora.worker_manager:LRUCacheWorkerLoRAManager",
+        """_load_adapter _apply_adapters _adapter_manager add_adapter add_dummy_lora
+        dummy_lora_cache get_dummy_lora_warmup_rank""",
+        ALL,
+    ),
+    ("lora.model_manager:LRUCacheLoRAModelManager", "capacity remove_oldest_adapter", ALL),
+    ("lora.layers:VocabParallelEmbeddingWithLoRA", "base_layer", ALL),
+    ("lora.ops.torch_ops.lora_ops", "bgmv_expand bgmv_expand_slice", ALL),
+    (f"{V2}.spec_decode.speculator:DraftModelSpeculator", "load_model", ALL),
+    ("v1.engine.async_llm:AsyncLLM", "add_lora generate encode", ALL),
+    ("v1.engine.core_client:DPLBAsyncMPClient", "reqs_in_flight", ALL),
+    ("entrypoints.openai.models.serving:OpenAIServingModels", "base_model_paths", ALL),
+    (
+        "entrypoints.openai.responses.serving:OpenAIServingResponses",
+        "enable_store response_store msg_store event_store background_tasks",
+        ALL,
+    ),
+    ("entrypoints.openai.responses.protocol:ResponsesResponse", "status", ALL),
     # Hidden states
     (EXAMPLE, "ExampleHiddenStatesConnector extract_from_kv_cache", ALL),
     (
@@ -174,5 +229,8 @@ ROWS = [
 NOT_VLLMS = """all any arguments args bind contiguous diff exception exc_info functional isfinite
     kwargs levelno long masked_fill model_dump_json model_type modules new_empty new_full new_zeros
     pad parameters repeat_interleave search shape to type _replace draftgate_switch AsyncEngineArgs
-    SuffixDecodingCache cached_requests evict_cached_response start_request"""
+    SuffixDecodingCache cached_requests evict_cached_response start_request amax clamp clone
+    cumprod dtype log masked_fill_ named_children sum tolist max_position_embeddings rope_parameters
+    build_middleware_stack middleware_stack state openai_serving_responses dump getvalue reset
+    warning"""
 """Of torch, pydantic, transformers, arctic-inference, the standard library, or our own."""

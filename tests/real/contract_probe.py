@@ -77,6 +77,25 @@ def late_interaction_reaches_the_engine():
     return create.call_args.args[0].pooler_config.enable_flash_late_interaction
 
 
+def progress_beside_a_hung_rank():
+    from draftgate.engine.stats import EngineCounters
+
+    counters, seen = EngineCounters(), []
+    for moving, busy in [((0, 1), {0, 1}), ((0,), {0, 1}), ((0,), {0, 1}), ((0,), {0})]:
+        for rank in moving:
+            counters.moved(rank)
+        seen.append(counters.progress(busy))
+    return seen
+
+
+def refusal_on_a_cpu_that_needs_no_triton():
+    from draftgate.engine import vllm_api
+
+    platform = SimpleNamespace(is_cpu=lambda: True, uses_standalone_cpu_model_runner=lambda: True)
+    with mock.patch.multiple(vllm_api, current_platform=platform, HAS_TRITON=False):
+        return vllm_api.require_method("")
+
+
 if __name__ == "__main__":
     hooks.install()
     for module in pkgutil.walk_packages(draftgate.engine.__path__, "draftgate.engine."):
@@ -95,6 +114,8 @@ if __name__ == "__main__":
         "made up": list(missing(made_up)),
         "responses": effort_of_a_response(),
         "late interaction": late_interaction_reaches_the_engine(),
+        "progress": progress_beside_a_hung_rank(),
+        "arm": refusal_on_a_cpu_that_needs_no_triton(),
         "wrapped": report_reaches_a_wrapped_output(),
     }
     print(json.dumps(found))

@@ -62,6 +62,14 @@ def test_a_workers_report_is_attached_to_a_wrapped_output_too(found):
     assert found["wrapped"]
 
 
+def test_one_working_rank_does_not_hide_another_that_hangs(found):
+    assert found["progress"] == [1, 1, 1, 2]
+
+
+def test_a_cpu_that_needs_no_triton_is_not_refused(found):
+    assert found["arm"] is None
+
+
 def test_the_facts_are_those_of_this_vllm(tmp_path, vllm):
     command = [sys.executable, "-m", "scripts.vllm_facts", "--folder", tmp_path]
     subprocess.run(command, env=environment(vllm, **INTERPRETER), cwd=ROOT, check=True)

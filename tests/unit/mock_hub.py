@@ -24,6 +24,7 @@ class Hub(ThreadingHTTPServer):
         self.sent = 0
         self.honours_ranges = True
         self.status = None
+        self.busy = 0  # so many requests get a 429
         self.answering = threading.Event()
         self.answering.set()
         self.finishing = threading.Event()  # whole weights stop halfway until it is set
@@ -51,6 +52,9 @@ class Handler(BaseHTTPRequestHandler):
         )
         revision = "main" if revision == COMMIT else revision
         hub.requests.append((repo, name))
+        if hub.busy > 0:
+            hub.busy -= 1
+            return self.answer(429, **{"Retry-After": "1"})
         if hub.status:
             return self.answer(hub.status)
         if repo not in hub.files:
@@ -101,6 +105,7 @@ def serving(monkeypatch, home):
     """A hub that the environment points at, with an empty cache and no token."""
     for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("draftgate.drafters.checkpoints.hub.PAUSES", (0, 0))
     with Hub() as hub:
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("HF_HOME", str(home))

@@ -1,5 +1,6 @@
 """What capture keeps, where it keeps it, and how it reads back."""
 
+import argparse
 import errno
 import json
 import os
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 from draftgate.capture.files import CaptureFiles
 from draftgate.capture.recorder import Recorder
 from draftgate.capture.records import CHAT, COMPLETIONS, MESSAGES, RESPONSES, to_line
+from draftgate.cli.inputs import Inputs
 from draftgate.config.load import load
 from draftgate.config.schema import CaptureSettings
 from draftgate.errors import ConfigError
@@ -129,12 +131,48 @@ def test_on_a_hung_disk_samples_are_dropped_and_counted_and_nothing_waits(tmp_pa
     recorder.start()
     body = json.dumps({"prompt": "x" * (2**20 - 14)}).encode()
     for _ in range(40):
-        recorder.offer(COMPLETIONS, "m", body, ())
-    recorder.offer(COMPLETIONS, "m", body * 3, ())
-    assert recorder.dropped == {"slow_disk": 8, "disk_error": 0, "too_large": 1}
+        recorder.offer(COMPLETIONS, None, body)
+    recorder.offer(COMPLETIONS, None, body * 3)
+    assert recorder.dropped == {"slow_disk": 8, "disk_error": 0, "too_large": 1, "unreadable": 0}
     hung.set()
     recorder.stop(30)
     assert recorder.captured == 32
+
+
+def test_a_body_that_cannot_be_read_does_not_end_capture(tmp_path):
+    recorder = Recorder("m", CaptureSettings(dir=str(tmp_path)))
+    recorder.start()
+    for body in (b"[]", b'{"prompt": "a"}'):
+        recorder.offer(COMPLETIONS, None, body)
+    recorder.stop(30)
+    assert (recorder.dropped["unreadable"], recorder.captured) == (1, 1)
+
+
+@pytest.mark.parametrize("word", ["none", "None", "off", '"off"', "no", "false", "'FALSE'"])
+def test_a_word_for_off_is_no_path(tmp_path, word):
+    (file := tmp_path / "c.yaml").write_text(
+        f"server: {{log_dir: {word}, uds: {word}, ssl_certfile: {word}}}\nmodels:\n"
+        f"  a: {{model: a/b, capture: {word}, drafter: {word}}}\n"
+        f"  b: {{model: a/b, capture: {{dir: {word}, share: 0.5}}}}\n"
+    )
+    config = load([], {}, file).config
+    assert (config.server.log_dir, config.server.uds, config.server.ssl_certfile) == (
+        "off",
+        None,
+        None,
+    )
+    assert [(m.capture, m.drafter) for m in config.models.values()] == [(None, "none")] * 2
+    flags = ["a/b", "--capture-dir", word.strip("'\""), "--spec-model", word.strip("'\"")]
+    assert load(flags, {}).config.models["a/b"].capture is None
+    assert load(["a/b", "--capture-dir", "./none"], {}).config.models["a/b"].capture.dir == "./none"
+
+
+def test_only_refuses_the_traffic_of_another_model(tmp_path):
+    folder_of(tmp_path, line(served="chat", prompt="hi"))
+    (file := tmp_path / "c.yaml").write_text(f"models: {{chat: {tmp_path}, code: {tmp_path}}}")
+    args = argparse.Namespace(prompts=tmp_path, encoding=None)
+    with pytest.raises(ConfigError, match="only those of chat"):
+        Inputs(args, load([], {}, file, "code")).read()
 
 
 def test_about_the_share_is_kept(tmp_path):
@@ -142,7 +180,7 @@ def test_about_the_share_is_kept(tmp_path):
     recorder = Recorder("m", CaptureSettings(dir=str(tmp_path), share=0.25))
     recorder.start()
     for _ in range(1000):
-        recorder.offer(COMPLETIONS, None, b'{"prompt": "a"}', ())
+        recorder.offer(COMPLETIONS, None, b'{"prompt": "a"}')
     recorder.stop(30)
     assert 200 < recorder.captured == load_sample(tmp_path).total < 300
 
@@ -205,9 +243,11 @@ def test_a_model_gets_its_own_traffic_or_the_only_one_there(tmp_path):
 
     folder_of(tmp_path, line(served="a", prompt="for a"))
     assert read("new").notes == ["These requests were captured for another model, a."]
+    with pytest.raises(ConfigError, match=r"only those of a\."):
+        load_sample(tmp_path, Audience(("picked",), takes_others=False))
     folder_of(tmp_path, line(served="a", prompt="for a"), line(served="b", prompt="for b"))
     assert [prompt.content for prompt in read("b").prompts] == ["for b"]
-    with pytest.raises(ConfigError, match="other models: a, b"):
+    with pytest.raises(ConfigError, match="only those of a, b"):
         read("new")
 
 

@@ -1,9 +1,14 @@
 import json
 import socket
+import ssl
+import subprocess
 
 import pytest
 
+from draftgate.config.schema import Model
 from draftgate.drafters.checkpoints import hub as hub_module
+from draftgate.drafters.resolved import resolve_entry
+from draftgate.supervisor.setup import Setup, relearned
 from tests.unit import mock_hub
 from tests.unit.checkpoints import (
     BODY,
@@ -165,3 +170,37 @@ def test_a_subfolder_on_the_hub_is_read_and_left_for_vllm_to_fetch(hub, monkeypa
     result = plan("org/target", {"subfolder": "draft"})
     assert result.speculation.vllm_config == {"method": "dflash", "subfolder": "draft"}
     assert (result.errors, result.checked) == ((), True)
+
+
+def test_one_429_changes_no_length(hub):
+    hub.publish("org/draft", DFLASH | {"block_size": 8}, FC)
+    hub.busy = 1
+    result = plan("org/target", DRAFT)
+    assert (result.speculation.candidates, result.checked) == ((0, 1, 3, 5, 7), True)
+
+
+def test_lengths_that_the_hub_withheld_are_learnt_from_what_vllm_has_fetched(hub, tmp_path):
+    hub.status = 503
+    model = Model(model="org/target", drafter=DRAFT | {"method": "dflash"})
+    guessed = Setup.of(resolve_entry("m", model), None)
+    assert guessed.choice.plan.speculation.candidates[-1] == 15 and relearned(guessed) is None
+    cache(tmp_path / "home/hub", "org/target", TARGET, BODY)
+    cache(tmp_path / "home/hub", "org/draft", DFLASH | {"block_size": 8}, FC)
+    assert relearned(guessed).choice.plan.speculation.candidates == (0, 1, 3, 5, 7)
+
+
+def test_a_companys_certificate_in_the_systems_store_is_trusted(hub, tmp_path, monkeypatch):
+    key, certificate = tmp_path / "key.pem", tmp_path / "ca.pem"
+    names = "-subj /CN=hub -addext subjectAltName=IP:127.0.0.1"
+    command = f"openssl req -x509 -newkey rsa:2048 -nodes -keyout {key} -out {certificate} {names}"
+    subprocess.run(command.split(), check=True, capture_output=True)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    hub.socket = context.wrap_socket(hub.socket, server_side=True)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url.replace("http", "https"))
+    assert not plan("org/target", DRAFT).checked
+    hub_module._trust.cache_clear()
+    monkeypatch.setattr(
+        ssl.SSLContext, "load_default_certs", lambda self: self.load_verify_locations(certificate)
+    )
+    assert plan("org/target", DRAFT).checked
+    hub_module._trust.cache_clear()

@@ -1,20 +1,21 @@
 """From an exception in an engine's process, by way of its report, to what the operator is told."""
 
 import errno
+from dataclasses import replace
 
 import pytest
 from pydantic import TypeAdapter, ValidationError
 
 from draftgate.config.schema import Model
-from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
+from draftgate.drafters.checkpoints.files import Unreadable
 from draftgate.drafters.findings import Report
-from draftgate.drafters.plan import plan_drafter
+from draftgate.drafters.resolved import resolve_entry
 from draftgate.engine import failures
 from draftgate.errors import ConfigError
 from draftgate.messages.failures import Failure
 from draftgate.messages.variables import FOLDER_VARIABLE
 from draftgate.supervisor.engine import diagnosis
-from draftgate.supervisor.setup import Choice
+from draftgate.supervisor.setup import Setup
 from tests.tiny import FIVE
 
 
@@ -46,10 +47,11 @@ def raised(code, file="x.py"):
     ],
 )
 def test_a_sound_drafter_is_not_blamed_for_a_failed_start(fault_of, tmp_path, error, advice):
-    plan = plan_drafter("m", Model(**FIVE["eagle3"].model()), "eagle3", CheckpointCache())
-    (doubts := Report("m")).unread(OSError("it is mistyped"))
+    (doubts := Report("m")).unread(Unreadable("it is mistyped"))
+    resolved = resolve_entry("m", Model(**FIVE["eagle3"].model()))
+    setup = Setup.of(replace(resolved, target_findings=tuple(doubts.findings)), None)
     failed = diagnosis.StartError(fault_of(error), tmp_path / "log")
-    incident = diagnosis.at_start(failed, "org/m", Choice("eagle3", plan), doubts.findings)
+    incident = diagnosis.at_start(failed, setup)
     cause, *between, _ = str(incident.error).splitlines()
     assert [advice in line for line in between] == ([True] if advice else [])
     assert "in the log" not in cause and "hf_secret" not in cause

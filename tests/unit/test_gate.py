@@ -48,7 +48,7 @@ async def crash(gate, engine, inside, by_host=False):
 async def test_a_lone_request_is_convicted_much_later_if_the_failures_are_the_hosts(
     by_host, failures, convicted
 ):
-    gate, inside = Gate("m", Model(model="m")), {}
+    gate, inside = Gate("m", Model(model="m"), asleep=bool), {}
     engine, task = reopen(gate), asyncio.create_task(request(gate, "a", inside))
     await settle()
     for _ in range(failures):
@@ -62,7 +62,7 @@ async def test_a_lone_request_is_convicted_much_later_if_the_failures_are_the_ho
 
 
 async def test_of_many_held_requests_only_the_one_whose_turn_it_is_wakes(monkeypatch):
-    gate, inside, looks = Gate("m", Model(model="m")), {}, []
+    gate, inside, looks = Gate("m", Model(model="m"), asleep=bool), {}, []
     engine = reopen(gate)
     tasks = [asyncio.create_task(request(gate, key, inside)) for key in range(500)]
     await settle()

@@ -15,7 +15,7 @@ from draftgate.supervisor.engine.diagnosis import Fault
 from draftgate.supervisor.model import Supervisor
 from draftgate.supervisor.policy import Policy
 from draftgate.supervisor.restarts import RestartPolicy
-from draftgate.supervisor.setup import Choice
+from draftgate.supervisor.setup import Setup
 from draftgate.supervisor.status import IllegalChange, check_change
 from draftgate.waiting import Notifier
 from tests.faults.support import DRAFTERS, TARGET
@@ -27,12 +27,13 @@ class Launcher:
     """Notes what it is asked. Its engines take a length only once `answers` is set."""
 
     settings = Server()
-    gpus = SimpleNamespace(assigned=lambda _: None, assign=lambda *_: None)
 
     def __init__(self):
         self.calls, self.answers = [], asyncio.Event()
 
-    async def start(self, resolved, choice, adapters):
+    async def start(self, owner, setup, loaded, kept):
+        choice = setup.choice
+
         async def set_length(length):
             self.calls.append(length)
             await self.answers.wait()
@@ -41,8 +42,12 @@ class Launcher:
         stats = SimpleNamespace(refresh=lambda _: asyncio.sleep(0), value=None)
         abilities = Abilities(tasks=(), routes=frozenset())
         client = SimpleNamespace(set_length=set_length, stats=stats, abilities=abilities)
-        fields = {"drafter": choice.drafter, "log": None, "begin_service": lambda *_: None}
-        return SimpleNamespace(client=client, fault=asyncio.Future(), **fields), ()
+        fields = {
+            "drafter": choice.drafter,
+            "log": None,
+            "begin_service": lambda *given: given[-1].close(),
+        }
+        return SimpleNamespace(client=client, fault=asyncio.Future(), **fields), setup, ()
 
     async def stop(self, engine, gently):
         self.calls.append("stop")
@@ -54,14 +59,14 @@ async def running():
     supervisor = Supervisor(
         "m", RESOLVED.model, launcher, RestartPolicy(Policy(first_backoff=0)), news
     )
-    task = asyncio.create_task(supervisor.run(RESOLVED))
-    await supervisor.settled(30)
+    task = asyncio.create_task(supervisor.run(Setup.of(RESOLVED, None)))
+    await news.until(lambda: supervisor.is_settled)
     yield SimpleNamespace(supervisor=supervisor, launcher=launcher, task=task, news=news)
     task.cancel()
 
 
 def swap_to(drafter):
-    return Swap("first", Choice(drafter, RESOLVED.plans[drafter]))
+    return Swap("first", Setup.of(RESOLVED, None, drafter))
 
 
 def test_an_illegal_change_of_state_says_what_was_expected_and_what_came():
@@ -76,11 +81,11 @@ def test_an_illegal_change_of_state_says_what_was_expected_and_what_came():
 async def test_nobody_else_can_write_to_a_supervisor(running):
     supervisor = running.supervisor
     with pytest.raises(dataclasses.FrozenInstanceError):
-        supervisor.status.selected = "second"
+        supervisor.status.state = "failed"
     with pytest.raises(AttributeError):
         supervisor.status = None
     with pytest.raises(IllegalChange, match="send it a command"):
-        supervisor._adopt(RESOLVED)
+        supervisor._adopt(Setup.of(RESOLVED, None))
 
 
 async def test_commands_are_carried_out_one_at_a_time_in_order(running):
@@ -103,7 +108,7 @@ async def test_an_engine_that_fails_under_a_command_is_restarted_without_waiting
     await asyncio.sleep(0.05)
     engine.fault.set_result(Fault("stall", "stuck"))
     assert "did not answer" in await command.outcome()
-    await supervisor.settled(30)
+    await running.news.until(lambda: supervisor.is_settled)
     assert supervisor.status.restarts["stall"] == 1
     assert supervisor.status.choice.plan.speculation.length == 2
 
@@ -134,15 +139,24 @@ async def test_no_command_is_left_waiting_when_the_supervisor_ends(running):
 @pytest.mark.parametrize(
     ("failures", "counted"),
     [
-        ([(1, 1, False)] * 5, 1),  # One request explains them all.
-        ([(1, 1, False)] * 2 + [(1, 2, False)] * 2, 3),  # A second one's all count.
-        ([(1, 1, False), (1, 2, False), (300, 3, False)], 1),  # It had served for long.
-        ([(1, 0, True)] * 3, 0),
+        ([(1, 1)] * 2 + [(1, 2)] * 2, 3),  # A second request's all count.
+        ([(1, 1), (1, 2), (300, None)], 1),  # It had served for long.
+        ([(1, None)] * 2, 2),
     ],
 )
 def test_the_failures_that_count_double_the_pause_and_use_up_the_restarts(failures, counted):
     restarts = RestartPolicy(Policy())
-    for served, series, by_host in failures:
-        restarts.failed_in_service(served, series, by_host=by_host)
+    for served, series in failures:
+        restarts.served(served)
+        restarts.failed_in_service(series)
     assert restarts.backoff == [0, 1, 2, 4][counted]
     assert restarts.is_exhausted(counted - 1) and not restarts.is_exhausted(counted)
+
+
+def test_one_request_uses_up_no_limit_and_old_failures_are_forgotten_at_a_swap_too():
+    restarts = RestartPolicy(Policy())
+    for _ in range(5):
+        restarts.failed_in_service(1)
+    assert (restarts.backoff, restarts.is_exhausted(0)) == (1, False)
+    restarts.served(300)
+    assert restarts.backoff == 0

@@ -143,7 +143,7 @@ def test_the_contract_has_every_name_of_vllms_that_the_source_reads():
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in modules:
             read.add(node.attr)
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
-            read.add(getattr(node.args[1], "value", None))
+            read.add(node.args[1].value if isinstance(node.args[1], ast.Constant) else None)
     listed = {name for _, names, _ in ROWS for name in names.split()}
     unlisted = {
         name for name in read - ours - listed - {*NOT_VLLMS.split(), None} if name[:2] != "__"

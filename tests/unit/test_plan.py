@@ -1,5 +1,6 @@
 import pytest
 
+from draftgate.config.load import load
 from draftgate.config.schema import Config, Model
 from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
 from draftgate.drafters.plan import plan_drafter
@@ -169,13 +170,27 @@ def test_a_path_that_would_override_the_method_is_judged_by_the_engines_vllm(
     assert [finding.level for finding in result.findings] == levels
 
 
-def test_a_speculators_checkpoint_served_as_the_model_runs_as_its_targets_drafter(folder, target):
-    carrier = write(folder / "carrier", speculators("eagle3", verifier=target), FC)
-    result = plan_drafter("m", Model(model=carrier), "none", CheckpointCache())
-    assert f"vLLM serves {target} with it" in only(result, "note")
-    assert (result.speculation.method, result.speculation.length) == ("eagle3", None)
-    assert not plan(carrier, {"method": "eagle3"}).errors
-    assert "in place of this one" in only(plan(carrier, {"method": "ngram"}), "error")
+@pytest.mark.parametrize(
+    ("flags", "method"),
+    [
+        ("", "eagle3"),
+        ("--drafter eagle3", "eagle3"),
+        ('--speculative-config {"num_speculative_tokens":2}', "eagle3"),
+        ("--drafter ngram", "ngram"),
+        ("--drafter none", None),
+        ("--config c.yaml", None),
+    ],
+)
+def test_a_head_given_as_the_model_is_one_drafter_of_its_target(folder, target, flags, method):
+    head = write(folder / "head", speculators("eagle3", verifier=target), FC)
+    (file := folder / "c.yaml").write_text(f"models: {{m: {{model: {head}, drafter: none}}}}")
+    loaded = load([], {}, file) if "c.yaml" in flags else load([head, *flags.split()], {})
+    [served] = resolve_config(loaded.config).models.values()
+    chosen = served.plans[served.model.drafter]
+    assert (served.model.model, chosen.errors) == (target, ())
+    assert (chosen.speculation and chosen.speculation.method) == method
+    assert served.plans["eagle3"].speculation.vllm_config["model"] == head
+    assert served.plans["none"].speculation is None
 
 
 def test_a_drafter_in_place_is_named_after_its_checkpoints_method(folder, target):

@@ -49,3 +49,14 @@ def content_of(file: Path) -> str:
             return hashlib.sha256(data.read(status.st_size)).hexdigest()
     except OSError:
         return "unreadable"
+
+
+def weights_in(folder: str) -> dict[str, str]:
+    """For each file of weights, a digest of samples of it, which is the same on any host."""
+    found = {}
+    for file in Path(folder).glob("*.safetensors"):
+        with suppress(OSError), file.open("rb") as data:
+            size = file.stat().st_size
+            samples = (os.pread(data.fileno(), 4096, size * at // 16) for at in range(16))
+            found[str(file)] = hashlib.sha256(b"".join(samples) + b"%d" % size).hexdigest()[:16]
+    return found

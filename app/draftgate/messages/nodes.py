@@ -52,6 +52,8 @@ class GroupRun(Message):
 
     id: str
     digest: ConfigDigest
+    weights: dict[str, str]
+    """A digest of each local file of weights."""
     length: Length | None
 
 

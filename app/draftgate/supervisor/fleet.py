@@ -139,7 +139,7 @@ class Fleet:
         self.arriving = [each for each in self.arriving if each is not supervisor]
         supervisor.gate.retire()
         await first_of(
-            supervisor.gate.drain(lambda: bool(supervisor.kept.sleep)),
+            supervisor.gate.drain(),
             timeout=supervisor.model.drain_timeout,
         )
         supervisor.gate.interrupt(Reason.ENGINE_LOST)

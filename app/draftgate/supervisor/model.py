@@ -36,12 +36,12 @@ class Supervisor:
         self, name: str, model: Model, launcher: Launcher, restarts: RestartPolicy, news: Notifier
     ) -> None:
         """`news` is notified of every change of `status`."""
-        self.gate = Gate(name, model)
+        self.kept = KeptState(model.max_stored_bytes)
+        self.kept.adapters.configured = model.adapter_paths
+        self.gate = Gate(name, model, asleep=lambda: bool(self.kept.sleep))
         self.gate.refuse("model_loading", "is still loading. Try again shortly", 5)
         self.ledger = Ledger(launcher.settings.metrics_window)
         self.reporter = Reporter(self.ledger, launcher.settings.log_interval, time.monotonic())
-        self.kept = KeptState(model.max_stored_bytes)
-        self.kept.adapters.configured = model.adapter_paths
         self._launcher, self._restarts, self._news = launcher, restarts, news
         self._status = Status(model)
         self._commands: deque[Command] = deque()
@@ -313,7 +313,7 @@ class Supervisor:
     async def _drain(self, engine: EngineProcess) -> bool:
         async def finish() -> None:
             sleep, stats = self.kept.sleep, engine.client.stats
-            await self.gate.drain(asleep=lambda: bool(sleep))
+            await self.gate.drain()
             while await stats.refresh(2) and stats.value and stats.value.background_responses:
                 if sleep:
                     break

@@ -284,8 +284,8 @@ def _check_context(pair: Pairing, report: Report) -> None:
     if own and served and own < served:
         report.warning(
             f"this checkpoint's context is {own} tokens, and the target's is {served}. Acceptance "
-            f"may fall past {own}, and vLLM 0.35+ can lower the whole engine's limit to it. Set "
-            "max_model_len if shorter is enough."
+            f"may fall past {own}. If it has YaRN or no RoPE, vLLM 0.35+ lowers the engine's limit "
+            "to it. Set max_model_len if shorter is enough."
         )
 
 

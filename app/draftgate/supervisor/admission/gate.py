@@ -26,7 +26,8 @@ class Moved(Exception):
 
 
 class Gate:
-    def __init__(self, name: str, model: Model) -> None:
+    def __init__(self, name: str, model: Model, asleep: Callable[[], bool]) -> None:
+        self._asleep = asleep
         self.in_flight = 0
         """Held requests included."""
         self.name, self._model = name, model
@@ -37,7 +38,7 @@ class Gate:
         self._last_engine: EngineProcess | None = None
         self._refusal: tuple[str, str, int] | None = None
         self._shut = self._retired = False
-        self._quarantine = Quarantine(model.quarantine_seconds, model.max_queued_requests)
+        self._quarantine = Quarantine(model.quarantine_seconds, model.max_queued_requests, asleep)
         self._turn_timer: asyncio.TimerHandle | None = None
 
     def set_limits(self, model: Model) -> None:
@@ -89,12 +90,12 @@ class Gate:
     async def drained(self) -> None:
         await self._emptied.until(lambda: not self._inside)
 
-    async def drain(self, asleep: Callable[[], bool]) -> None:
+    async def drain(self) -> None:
         """Until the engine has done what it can. That waits for no reader, and for no wake-up."""
         for ticket in self._inside:
             ticket.hurry()
         await self._emptied.until(
-            lambda: not self._inside or (asleep() and not any(t.urgent for t in self._inside))
+            lambda: not self._inside or (self._asleep() and not any(t.urgent for t in self._inside))
         )
 
     @contextlib.contextmanager

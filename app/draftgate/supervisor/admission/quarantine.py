@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Collection, Hashable, Set
+from collections.abc import Callable, Collection, Hashable, Set
 
 from draftgate.supervisor.admission.suspects import Suspects
 from draftgate.supervisor.admission.ticket import Ticket
@@ -24,8 +24,8 @@ class Quarantined(Exception):
 
 
 class Quarantine:
-    def __init__(self, seconds: float, most_requests: int) -> None:
-        self._suspects = Suspects(seconds)
+    def __init__(self, seconds: float, most_requests: int, asleep: Callable[[], bool]) -> None:
+        self._suspects, self._asleep = Suspects(seconds), asleep
         self._engine: EngineProcess | None = None
         self._entered: dict[Ticket, float] = {}
         self._abandoned: deque[tuple[Hashable, float]] = deque(maxlen=most_requests)
@@ -97,6 +97,9 @@ class Quarantine:
         if self._failure_is_noted or not (self._engine and self._engine.fault.done()):
             return
         self._failure_is_noted = True
+        if self._asleep():  # Then no request was being worked on.
+            self._entered.clear()
+            self._abandoned.clear()
         recurs = any(ticket.failures >= _EXCUSED_BY_THE_HOST for ticket in self._entered)
         is_excused = self._engine.fault.result().by_host and not recurs
         culprit = None if is_excused else self._find_culprit()

@@ -12,6 +12,7 @@ from draftgate.config.schema import Model
 from draftgate.drafters.checkpoints.files import MAX_BYTES
 from draftgate.drafters.findings import Finding
 from draftgate.drafters.plan import Plan
+from draftgate.host.files import weights_in
 
 # Any option may name a file. A folder counts only under these, since vLLM writes into others.
 _FOLDERS = ("tokenizer", "hf_config_path", "generation_config", "lora_modules", "default_mm_loras")
@@ -23,6 +24,10 @@ def checkpoints(model: Model, plan: Plan) -> list[str]:
     """Hub ids among them."""
     draft = plan.speculation.vllm_config.get("model") if plan.speculation else None
     return [str(path) for path in (model.model, draft, *model.adapter_paths.values()) if path]
+
+
+def weights(model: Model, plan: Plan) -> dict[str, str]:
+    return {k: v for path in checkpoints(model, plan) for k, v in weights_in(path).items()}
 
 
 def paths(model: Model, plan: Plan) -> list[str]:

@@ -14,6 +14,7 @@ from draftgate.drafters.blocking import admit, require_devices
 from draftgate.drafters.resolved import resolve_config
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.messages.nodes import ConfigDigest, FollowerState, GroupRun, LeaderState, NodeFailure
+from draftgate.supervisor.engine import inputs
 from draftgate.supervisor.engine.diagnosis import Fault, StartError
 from draftgate.supervisor.engine.gpus import GpuAllocator
 from draftgate.supervisor.engine.launcher import Launcher
@@ -175,6 +176,13 @@ class Follower:
         if not fitting:
             return self._report(Fault("crash", "its config does not declare this drafter"), None)
         _, setup = fitting[-1]
+        own = await asyncio.to_thread(inputs.weights, setup.resolved.model, setup.choice.plan)
+        if other := next(
+            (file for file in own if own[file] != run.weights.get(file, own[file])), None
+        ):
+            cause = f"its {other} is not node 0's. Copy the same checkpoint to every node"
+            # As the host's fault, it costs no drafter, and is tried until the copy has arrived.
+            return self._report(Fault("crash", cause, by_host=True), None)
         speculation = setup.choice.plan.speculation
         if speculation and speculation.candidates and run.length is not None:
             setup = replace(setup, choice=setup.choice.with_length(run.length))

@@ -13,6 +13,7 @@ from draftgate.config.nodes import Nodes
 from draftgate.config.schema import Model
 from draftgate.errors import DraftgateError
 from draftgate.messages.nodes import ConfigDigest, FollowerState, GroupRun, LeaderState, NodeFailure
+from draftgate.supervisor.engine import inputs
 from draftgate.supervisor.engine.diagnosis import Fault
 from draftgate.supervisor.engine.process import EngineProcess
 from draftgate.supervisor.nodes.agreement import digest_of, disagreement
@@ -43,6 +44,7 @@ class Leader(Peers):
         self._members: dict[int, _Member] = {}
         self._links: set[Link] = set()
         self._wanted: ConfigDigest | None = None
+        self._weights: dict[str, str] = {}
         self._run: GroupRun | None = None
         self._engine: EngineProcess | None = None
         self._last_run: str | None = None
@@ -102,6 +104,7 @@ class Leader(Peers):
                 return Fault("stall", cause, by_host=True)
             log.info("%s: waiting for %s to join at %s", self._name, whom, where)
             await self._news.until(settled, min(left, REMINDER_SECONDS))
+        self._weights = await asyncio.to_thread(inputs.weights, model, choice.plan)
         return None
 
     def require_group(self) -> None:
@@ -115,7 +118,9 @@ class Leader(Peers):
     def begin(self, engine: EngineProcess, choice: Choice) -> None:
         length = choice.plan.speculation.length if choice.plan.speculation else None
         assert self._wanted
-        self._run = GroupRun(id=uuid.uuid4().hex, digest=self._wanted, length=length)
+        self._run = GroupRun(
+            id=uuid.uuid4().hex, digest=self._wanted, length=length, weights=self._weights
+        )
         self._engine, self._last_run = engine, self._run.id
 
     def end(self, engine: EngineProcess) -> None:
