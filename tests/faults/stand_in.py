@@ -142,7 +142,7 @@ async def generate(request):
         return described(request, type=request.content_type, size=len(await request.read()))
     body = await request.json()
     if request.path == "/v1/responses" and "request_id" in body:
-        stored.append((body["request_id"], b"x" * body.get("stored_size", 1)))
+        stored.append((stored_id(request, body["request_id"]), b"x" * body.get("stored_size", 1)))
     # As in vLLM, an answer that only waits for its reader is finished.
     holds = "size" not in body
     state["unfinished_requests"] += holds
@@ -150,6 +150,10 @@ async def generate(request):
         return await answer(request, body)
     finally:
         state["unfinished_requests"] -= holds
+
+
+def stored_id(request, response_id):
+    return f"{request.headers.get('x-draftgate-tenant', '')} {response_id}"
 
 
 def described(request, **more):
@@ -196,7 +200,7 @@ async def change_adapter(request):
 
 
 async def find_response(request):
-    if request.match_info["id"] not in dict(stored):
+    if stored_id(request, request.match_info["id"]) not in dict(stored):
         raise web.HTTPNotFound
     return described(request)
 

@@ -26,7 +26,11 @@ from tests.harness.site.forkserver import fork_gateway
 ROOT = Path(__file__).parents[2]
 ADMIN_KEY = "test-admin-key"
 COMMAND = (sys.executable, "-m", "draftgate", "serve")
-OWN_SETTINGS = {"DRAFTGATE_ADMIN_KEY": ADMIN_KEY, "DRAFTGATE_SERVER_ENGINE_LOG": "file"}
+OWN_SETTINGS = {
+    "DRAFTGATE_ADMIN_KEY": ADMIN_KEY,
+    "DRAFTGATE_PEER_KEY": "test-peer-key",
+    "DRAFTGATE_SERVER_ENGINE_LOG": "file",
+}
 COLD = {"TEST_COLD_START": "1"}
 """For `env`: each process is started as a user's is, and is no fork of `site/forkserver.py`."""
 
@@ -169,7 +173,7 @@ class Gateway:
         return self.complete(prompt, max_tokens, **fields)["choices"][0]["text"]
 
     def metrics(self):
-        return Metrics(self.http.get("/metrics").raise_for_status().text)
+        return Metrics(self.admin("/metrics", "GET").raise_for_status().text)
 
     def model(self, name=None):
         """A model's entry in /admin/models."""

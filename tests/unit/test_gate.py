@@ -23,7 +23,7 @@ async def settle():
 
 async def request(gate, key, inside):
     """Tries until an engine has answered. `inside` gets a future by which one does, or fails."""
-    with gate.ticket(key, urgent=False) as ticket:
+    with gate.ticket(key, "", urgent=False) as ticket:
         while not ticket.answered:
             async with ticket.attempt():
                 await gate.admit(ticket, again=True)

@@ -8,7 +8,11 @@ import secrets
 import time
 from pathlib import Path
 
+from draftgate.capture.erasing import erase, locked
+from draftgate.capture.records import head_of
+
 _FILES = 16
+_HEAD_BYTES = 512
 
 
 class CaptureFiles:
@@ -29,27 +33,49 @@ class CaptureFiles:
         size = _size(self._file) if self._file else 0
         if not self._file or not size or size + len(line) > self.file_bytes:
             self._file, size = self._next_file(max(self.file_bytes, len(line))), 0
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
-        try:
-            with os.fdopen(os.open(self._file, flags, 0o600), "ab") as file:
-                file.write(line)
-        except OSError:
-            torn, self._file = self._file, None
-            with contextlib.suppress(OSError):
-                os.truncate(torn, size) if size else torn.unlink()
-                self._file = torn
-            raise
+        path, self._file = self._file, None  # After a failure, the next line begins a new file.
+        with locked(path, os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW) as file:
+            size = os.fstat(file.fileno()).st_size
+            try:
+                rest = memoryview(line)
+                while rest:
+                    rest = rest[os.write(file.fileno(), rest) :]
+            except OSError:
+                with contextlib.suppress(OSError):
+                    os.truncate(path, size) if size else path.unlink()
+                    self._file = path
+                raise
+        self._file = path
 
-    def _next_file(self, room: int) -> Path:
-        self.prepare()
+    def expire(self, before: float) -> None:
+        """Deletes older records. One in format 1 is as old as its file's last change."""
+
+        def is_old(line: bytes) -> bool:
+            head = head_of(line)
+            return head is not None and head.time < before
+
+        for changed, _, file in self._own_files():
+            with contextlib.suppress(FileNotFoundError), file.open("rb") as lines:
+                if is_old(first := lines.readline(_HEAD_BYTES)):
+                    erase(file, is_old)
+                elif not head_of(first) and changed / 1e9 < before:
+                    file.unlink()
+
+    def _own_files(self) -> list[tuple[int, int, Path]]:
+        """The oldest first, each with its time and size."""
         files = []
         for file in self._folder.iterdir():
             if self._ours.fullmatch(file.name):
                 with contextlib.suppress(FileNotFoundError):
                     status = file.lstat()
                     files.append((status.st_mtime_ns, status.st_size, file))
+        return sorted(files)
+
+    def _next_file(self, room: int) -> Path:
+        self.prepare()
+        files = self._own_files()
         total = sum(size for _, size, _ in files)
-        for _, size, file in sorted(files):
+        for _, size, file in files:
             if total + room <= self._max_bytes:
                 break
             file.unlink(missing_ok=True)

@@ -9,8 +9,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from draftgate.capture import records
+from draftgate.capture import records, users
 from draftgate.capture.files import CaptureFiles
+from draftgate.capture.records import Sample
 from draftgate.config.schema import CaptureSettings, Config
 
 log = logging.getLogger(__name__)
@@ -19,9 +20,6 @@ _BACKLOG_BYTES = 32 * 2**20
 # Parsing holds the interpreter's lock, and a larger body would make streams stutter.
 _LARGEST_BODY = 2 * 2**20
 _PARTING_SECONDS = 2
-
-Sample = tuple[str | None, str, bytes]
-"""The adapter, the route and the body."""
 
 
 class Recorder:
@@ -37,6 +35,7 @@ class Recorder:
         self._queue: queue.SimpleQueue[Sample | None] = queue.SimpleQueue()
         # Each has one writer, so neither needs a lock.
         self._bytes_in = self._bytes_out = 0
+        self._next_expiry = 0.0
         # A daemon, since a hung mount must not keep the server from ending.
         self._thread = threading.Thread(target=self._work, name="capture", daemon=True)
 
@@ -48,7 +47,7 @@ class Recorder:
         )
         self._thread.start()
 
-    def offer(self, route: str, adapter: str | None, body: bytes) -> None:
+    def offer(self, route: str, adapter: str | None, tenant: str, body: bytes) -> None:
         if route not in records.ROUTES or random.random() >= self.settings.share:
             return
         if len(body) > self._largest:
@@ -57,7 +56,7 @@ class Recorder:
             self.dropped["slow_disk"] += 1
         else:
             self._bytes_in += len(body)
-            self._queue.put((adapter, route, body))
+            self._queue.put(Sample(route, adapter, tenant, time.time(), body))
 
     def stop(self, patience: float) -> None:
         self._queue.put(None)
@@ -66,23 +65,38 @@ class Recorder:
     def _work(self) -> None:
         with self._noting_failure():
             self._files.prepare()
-        while sample := self._queue.get():
+        while sample := self._next():
             try:
                 self._keep(sample)
             except Exception as error:
                 # Its message might quote the user's text.
                 log.error("%s: capture dropped a request: %s", self._name, type(error).__name__)
                 self.dropped["unreadable"] += 1
-            self._bytes_out += len(sample[-1])
+            self._bytes_out += len(sample.body)
+
+    def _next(self) -> Sample | None:
+        """Old records are deleted meanwhile, also on a server that nobody asks anything."""
+        while age := self.settings.max_age:
+            if time.monotonic() >= self._next_expiry:
+                try:
+                    self._files.expire(time.time() - age)
+                except OSError as error:
+                    log.error("%s: capture cannot delete old records: %s", self._name, error)
+                self._next_expiry = time.monotonic() + min(max(age / 20, 0.5), 3600)
+            with contextlib.suppress(queue.Empty):
+                return self._queue.get(timeout=max(0, self._next_expiry - time.monotonic()))
+        return self._queue.get()
 
     def _keep(self, sample: Sample) -> None:
-        if line := records.to_line(self._name, *sample):
-            with self._noting_failure():
+        def hash_user(user: str) -> str:
+            return users.hash_of(user, users.own_key(Path(self.settings.dir)))
+
+        with self._noting_failure():
+            keeps = self.settings.keep_unstored
+            if line := records.to_line(self._name, sample, hash_user, keep_unstored=keeps):
                 self._files.append(line)
-            if self.error:
-                self.dropped["disk_error"] += 1
-            else:
                 self.captured += 1
+        self.dropped["disk_error"] += bool(self.error)
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Iterator[None]:

@@ -3,11 +3,13 @@
 import json
 import re
 import secrets
-from typing import Any
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
 
 import msgspec
 
-VERSION_KEY, VERSION = "draftgate_capture", 1
+VERSION_KEY, VERSION = "draftgate_capture", 2
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = ROUTES = (
     "/v1/chat/completions",
     "/v1/completions",
@@ -32,13 +34,53 @@ _KEPT = frozenset(
 _TOOL_SECRETS = ("headers", "authorization", "server_url", "user_location")
 # Claude Code puts a fingerprint of its client there, and vLLM leaves it out of the prompt.
 _BILLING = "x-anthropic-billing-header"
-_LOGIN = re.compile(r"^(https?://)[^/?#]*@", re.IGNORECASE)
+_URL = re.compile(r"^(\s*https?://)(?:[^/?#]*@)?([^?#]*).*", re.IGNORECASE | re.DOTALL)
+# In any text, such as a link that a user has pasted or that a tool has returned.
+_QUERY = re.compile(rb"""(https?://[^\s"'\\?]{1,1000}+)\?[^\s"'\\<>)]*+""", re.IGNORECASE)
+_SIGNED = re.compile(rb"(sig|signature|token|credential|key)=", re.IGNORECASE)
+# The keys stand in this order, so that a line that a kill has cut off can be told too.
+_HEAD = re.compile(
+    rb'\s*(?:\xef\xbb\xbf)?\{\s*"draftgate_capture":\s*\d+,\s*"time":\s*"([^"]+)",'
+    rb'\s*"tenant":\s*(?:"([^"]*)"|null),\s*"user":\s*(?:"([^"]*)"|null)'
+)
 
 
-def to_line(served_model: str, adapter: str | None, route: str, raw: bytes) -> bytes | None:
+class Owner(NamedTuple):
+    tenant: str | None
+    user: str | None
+    """A keyed hash."""
+
+
+class Head(NamedTuple):
+    time: float
+    owner: Owner
+
+
+class Sample(NamedTuple):
+    route: str
+    adapter: str | None
+    tenant: str
+    time: float
+    body: bytes
+
+
+def head_of(line: bytes) -> Head | None:
+    """None for a line in format 1, which has no time and no owner."""
+    if not (found := _HEAD.match(line)):
+        return None
+    try:
+        time, tenant, user = (each and each.decode() for each in found.groups())
+        return Head(datetime.fromisoformat(time).timestamp(), Owner(tenant, user))
+    except ValueError:
+        return None
+
+
+def to_line(
+    served_model: str, sample: Sample, hash_user: Callable[[str], str], *, keep_unstored: bool
+) -> bytes | None:
     """None for a request that asks not to be stored."""
-    request = json.loads(raw)
-    if request.get("store") not in (None, True):
+    request, route = json.loads(sample.body), sample.route
+    if request.get("store") not in (None, True) and not keep_unstored:
         return None
     body = {key: value for key, value in request.items() if key in _KEPT}
     if route != COMPLETIONS:
@@ -46,27 +88,48 @@ def to_line(served_model: str, adapter: str | None, route: str, raw: bytes) -> b
     for message in (*_objects(body.get("messages")), *_objects(body.get("input"))):
         if message.get("role") == "user":
             message.pop("name", None)
-        _drop_logins(message)
+        _drop_credentials(message)
     for tool in _objects(body.get("tools")):
         for key in _TOOL_SECRETS:
             tool.pop(key, None)
     if blocks := _objects(body.get("system")):
         body["system"] = [b for b in blocks if not str(b.get("text")).startswith(_BILLING)]
-    ours = {VERSION_KEY: VERSION, "served_model": served_model, "adapter": adapter}
-    record = {**ours, "custom_id": secrets.token_hex(8), "method": "POST", "url": route}
+    record = {
+        VERSION_KEY: VERSION,
+        "time": datetime.fromtimestamp(sample.time, UTC).isoformat(timespec="seconds"),
+        "tenant": sample.tenant or None,
+        "user": hash_user(user) if (user := _user(request)) else None,
+        "served_model": served_model,
+        "adapter": sample.adapter,
+        "custom_id": secrets.token_hex(8),
+        "method": "POST",
+        "url": route,
+    }
     try:
-        return msgspec.json.encode({**record, "body": body}) + b"\n"
+        line = msgspec.json.encode({**record, "body": body})
     except ValueError:
         return None  # Half a surrogate pair is no text.
+    return (
+        _QUERY.sub(lambda url: url[1] if _SIGNED.search(url[0], len(url[1])) else url[0], line)
+        + b"\n"
+    )
 
 
-def _drop_logins(message: dict[str, Any]) -> None:
-    """The URL of an image or a file may begin with `user:password@`."""
+def _user(request: dict[str, Any]) -> str | None:
+    """OpenAI's field, its successor, or Anthropic's."""
+    metadata = request.get("metadata")
+    anthropic = metadata.get("user_id") if isinstance(metadata, dict) else None
+    given = (request.get("user"), request.get("safety_identifier"), anthropic)
+    return next((str(each) for each in given if each not in (None, "")), None)
+
+
+def _drop_credentials(message: dict[str, Any]) -> None:
+    """The URL of an image or a file may have `user:password@`, and a query that signs it."""
     parts = [message]
     for part in parts:
         for key, value in part.items():
             if isinstance(value, str) and key.endswith("url"):
-                part[key] = _LOGIN.sub(r"\1", value)
+                part[key] = _URL.sub(r"\1\2", value)
             parts += [value] if isinstance(value, dict) else _objects(value)
 
 

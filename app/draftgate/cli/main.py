@@ -13,6 +13,7 @@ COMMANDS = {
     "tune": "Measure drafters and proposal lengths on your prompts.",
     "train": "Train a drafter on your traffic, and measure it.",
     "verify": "Check that a drafter leaves the output unchanged.",
+    "forget": "Remove a user's or a tenant's records from captured traffic.",
     "recipes": "List published pairings of target and drafter.",
 }
 USAGE = (

@@ -10,10 +10,10 @@ import uvloop
 from setproctitle import setproctitle
 
 from draftgate.cli import arguments
-from draftgate.config.keys import Keys, load_keys
+from draftgate.config.keys import Keys, load_keys, peer_key
 from draftgate.config.load import overruled
 from draftgate.config.nodes import nodes_of
-from draftgate.config.schema import Config, Server
+from draftgate.config.schema import Server
 from draftgate.gateway.follower_node import follow
 from draftgate.gateway.run import serve
 from draftgate.host import installed
@@ -64,7 +64,7 @@ def welcome(
         f"\nReady. The status page is at {url}/. Try it:\n\n"
         f"{curl} {chat}{key} -w '\\n' -d {shlex.quote(json.dumps(body))}\n\n"
         "Then see what the drafter did. With a gain ratio above 1, you are faster:\n\n"
-        f"{curl} {metrics} | grep -E '^draftgate_({figures})'\n"
+        f"{curl} {metrics}{key} | grep -E '^draftgate_({figures})'\n"
     )
 
 
@@ -88,27 +88,34 @@ def run(argv: list[str], policy: Policy | None = None) -> int:
     def read() -> Reread:
         _, again = arguments.parse(parser, argv)
         beaten = overruled(again.config, args.config.expanduser()) if args.config else ()
-        return Reread(again.config, load_keys(again.api_keys, os.environ), beaten)
+        return Reread(again.config, again.api_keys, beaten)
 
-    if (nodes := nodes_of(loaded.config)) and nodes.follows:
-        follower = Follower(loaded.config, nodes, policy or Policy(), skip_check=args.skip_check)
+    shared = peer_key(os.environ) if (nodes := nodes_of(loaded.config)) else b""
+    if nodes and nodes.follows:
+        follower = Follower(
+            loaded.config, nodes, shared, policy or Policy(), skip_check=args.skip_check
+        )
         uvloop.run(follow(follower, lambda: read().config))
         return 0
-    reader = read if args.config else None
-    uvloop.run(_serve(loaded.config, keys, policy or Policy(), args.skip_check, reader))
+
+    async def lead() -> None:
+        fleet = Fleet(loaded.config, shared, policy or Policy(), skip_check=args.skip_check)
+        await _serve(fleet, keys, read if args.config else None)
+
+    uvloop.run(lead())
     return 0
 
 
-async def _serve(
-    config: Config, keys: Keys, policy: Policy, skip_check: bool, read: Reader | None
-) -> None:
-    fleet = Fleet(config, policy, skip_check=skip_check)
-
+async def _serve(fleet: Fleet, keys: Keys, read: Reader | None) -> None:
     def greet(url: str) -> None:
         serving = [model for model in fleet.models.values() if model.status.state != "failed"]
         model = max(serving, key=lambda each: "generate" in each.status.tasks)
         text = welcome(
-            url, model.name, config.server, needs_key=bool(keys.api), tasks=model.status.tasks
+            url,
+            model.name,
+            fleet.config.server,
+            needs_key=keys.api.is_required,
+            tasks=model.status.tasks,
         )
         print(text, flush=True)
 

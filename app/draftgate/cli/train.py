@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from draftgate.capture.records import Owner
+from draftgate.capture.uses import Use, note_use
 from draftgate.cli import arguments
 from draftgate.cli.inputs import Inputs
 from draftgate.cli.user_config import read_user_config
@@ -80,7 +82,19 @@ def _begin_or_resume(
     record.duplicates, record.notes = prompts.duplicates, sample.notes
     say(f"{record.prompts:,} prompts to train on, and {record.aside} set aside for judging.")
     workspace.begin(record, prompts)
+    if growing:
+        _note_use(args, sample.owners, workspace)
     return record, prompts
+
+
+def _note_use(args: argparse.Namespace, owners: frozenset[Owner], workspace: Workspace) -> None:
+    """So that `forget` can name this head."""
+    folder = args.prompts if args.prompts.is_dir() else args.prompts.parent
+    start = args.start and str(Path(args.start).resolve())
+    try:
+        note_use(folder, Use(str(workspace.drafter.resolve()), start, list(owners)))
+    except OSError as error:
+        say(f"`forget` will not know of this head: {folder} cannot be written ({error.strerror}).")
 
 
 def _head(text: str) -> str:

@@ -10,6 +10,8 @@ from pathlib import Path
 from draftgate.cli import arguments
 from draftgate.config.load import load
 from draftgate.config.schema import Config, Model
+from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
+from draftgate.drafters.plan import unpack_head
 from draftgate.errors import ConfigError
 from draftgate.tuning.arms import holds_secret
 from draftgate.tuning.folder import CONFIG
@@ -41,6 +43,7 @@ def read_user_config(
 
 def _as_given(measured: Model, given: Model) -> Model:
     """The user's own options, under the names that the drafters have been given since."""
+    given = unpack_head(given, CheckpointCache())
     drafters = dict(zip(measured.drafters, given.drafters.values(), strict=True))
     return given.model_copy(update={"drafter": measured.drafter, "drafters": drafters})
 

@@ -15,6 +15,7 @@ from draftgate.processes.environment import KEY_VARIABLES
 
 MAX_LENGTH = 128
 _OFF = ("none", "off", "no", "false", "null")
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _METHOD_SPELLINGS = {"native_mtp": "mtp", "eagle_3": "eagle3", "n_gram": "ngram"}
 
 
@@ -116,6 +117,20 @@ def _name(name: str) -> str:
     return name.strip()
 
 
+def tenant_name(name: str) -> str:
+    """It goes into headers, labels and logs."""
+    if not re.fullmatch(r"[\w.@-]{1,64}", name := name.strip().lower(), re.ASCII):
+        raise ValueError("a tenant's name is one word of up to 64 letters, digits and `_.@-`")
+    return name
+
+
+def _duration(value: Any) -> Any:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())
+    if not found or found[2] not in _SECONDS or not float(found[1]):
+        raise ValueError(f"{value!r} is no duration: give seconds, or such as 90m, 12h or 30d")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
 def _checkpoint(source: str) -> str:
     source = _name(source)
     return str(Path.home() / source[2:]) if source.startswith("~/") else source
@@ -182,6 +197,8 @@ def _access_log(value: Any) -> Any:
 Name = Annotated[str, AfterValidator(_name)]
 Checkpoint = Annotated[str, AfterValidator(_checkpoint)]
 Folder = Checkpoint
+TenantName = Annotated[str, AfterValidator(tenant_name)]
+Duration = Annotated[float | None, BeforeValidator(lambda v: None if is_off(v) else _duration(v))]
 OptionalPath = Annotated[str | None, BeforeValidator(lambda v: None if is_off(v) else v)]
 Method = Annotated[Name, AfterValidator(method_name)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]

@@ -25,6 +25,8 @@ _NEVER_MEANT = re.compile(r"[-+]?0[0-9_]+|.*:.*")
 
 def is_text(place: Place) -> bool:
     keys = [snake(key) for key in place]
+    if keys[0] == "tenants":
+        return keys[2:] == ["models"]
     if keys[0] == "models":
         keys = keys[2:] or ["model"]
         keys = ["drafter", *keys[2:]] if keys[0] == "drafters" else keys

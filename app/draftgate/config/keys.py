@@ -1,58 +1,119 @@
-"""The API and admin keys: where they come from, and comparing them."""
+"""The keys: where they come from, and whose each is."""
 
+import functools
 import hashlib
-import hmac
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
+from draftgate.config.fields import tenant_name
 from draftgate.config.files import read_text
 from draftgate.errors import ConfigError
 
+API, ADMIN, PEER = "DRAFTGATE_API_KEY", "DRAFTGATE_ADMIN_KEY", "DRAFTGATE_PEER_KEY"
+_COMMENT = re.compile(r"(^|\s)#.*")
+
+KeyTable = dict[bytes, str]
+"""Each key's tenant, by the key's digest. A lookup's time then says nothing of any key."""
+
+
+class Parsed(NamedTuple):
+    keys: KeyTable
+    problems: list[str]
+    """One for each line that was left out. None quotes it."""
+
 
 class KeyRing:
-    """Holds digests alone, so that a comparison takes the same time for any key."""
+    def __init__(self, keys: KeyTable, file: Path | None = None) -> None:
+        self.file = file
+        self.is_required = False
+        """Once true, it stays so: with no key left, nobody gets in."""
+        self.tenants: set[str] = set()
+        """All that have had a key since the start."""
+        self.replace(keys)
 
-    def __init__(self, keys: Iterable[str] = ()) -> None:
-        self._digests = [hashlib.sha256(key.encode(errors="replace")).digest() for key in keys]
+    def replace(self, keys: KeyTable) -> None:
+        self.keys, self.is_required = keys, self.is_required or bool(keys)
+        # With no keys, all clients are one tenant, with an empty name.
+        self.tenants.update(keys.values() if self.is_required else [""])
 
-    def __bool__(self) -> bool:
-        return bool(self._digests)
-
-    def replace(self, other: "KeyRing") -> None:
-        self._digests = other._digests
-
-    def accepts(self, offered: bytes) -> bool:
-        digest = hashlib.sha256(offered).digest()
-        return sum(hmac.compare_digest(digest, known) for known in self._digests) > 0
+    def tenant_of(self, offered: Iterable[bytes]) -> str | None:
+        found = (self.keys.get(hashlib.sha256(key).digest()) for key in offered)
+        return next(filter(None, found), None)
 
 
-@dataclass(frozen=True)
-class Keys:
-    api: KeyRing = field(default_factory=KeyRing)
-    admin: KeyRing = field(default_factory=KeyRing)
+class Keys(NamedTuple):
+    api: KeyRing
+    admin: KeyRing
 
 
 def load_keys(flag_keys: Iterable[str], environ: Mapping[str, str]) -> Keys:
+    return Keys(api_keys(flag_keys, environ), _ring(ADMIN, environ))
+
+
+def api_keys(flag_keys: Iterable[str], environ: Mapping[str, str]) -> KeyRing:
     """`--api-key` beats DRAFTGATE_API_KEY, which beats VLLM_API_KEY."""
-    api = (
-        _lines("\n".join(flag_keys))
-        or _read("DRAFTGATE_API_KEY", environ)
-        or _lines(environ.get("VLLM_API_KEY", ""))
-    )
-    return Keys(KeyRing(api), KeyRing(_read("DRAFTGATE_ADMIN_KEY", environ)))
+    ring = KeyRing(given) if (given := plain_keys(flag_keys)) else _ring(API, environ)
+    return ring if ring.keys else KeyRing(plain_keys([environ.get("VLLM_API_KEY", "")]))
 
 
-def _read(variable: str, environ: Mapping[str, str]) -> list[str]:
-    keys = _lines(environ.get(variable, ""))
-    if not (path := environ.get(f"{variable}_FILE")):
-        return keys
-    if keys:
+def plain_keys(keys: Iterable[str]) -> KeyTable:
+    """Those that are given as values, and so may hold any character."""
+    digests = [_digest(key.strip()) for text in keys for key in text.splitlines() if key.strip()]
+    return {digest: _label(digest) for digest in digests}
+
+
+def parse_keys(text: str) -> Parsed:
+    """Lines of `KEY [TENANT]`, with comments."""
+    keys: KeyTable = {}
+    problems, disputed = [], set()
+    for number, line in enumerate(text.splitlines(), 1):
+        if not (words := _COMMENT.sub("", line).split()):
+            continue
+        digest = _digest(words[0])
+        try:
+            tenant = tenant_name(" ".join(words[1:])) if words[1:] else _label(digest)
+        except ValueError as error:
+            problems.append(f"line {number} is not `KEY [TENANT]`: {error}")
+            continue
+        if keys.setdefault(digest, tenant) != tenant:
+            problems.append(
+                f"line {number} gives an earlier line's key to another tenant. Keep one"
+            )
+            disputed.add(digest)
+    return Parsed({key: tenant for key, tenant in keys.items() if key not in disputed}, problems)
+
+
+def peer_key(environ: Mapping[str, str]) -> bytes:
+    if len(keys := _ring(PEER, environ).keys) != 1:
+        raise ConfigError(
+            f"a model that spans nodes needs {PEER}: one secret, the same on every node. Make it "
+            "with `openssl rand -hex 32`"
+        )
+    return next(iter(keys))
+
+
+def _ring(variable: str, environ: Mapping[str, str]) -> KeyRing:
+    text, path = environ.get(variable, "").strip(), environ.get(f"{variable}_FILE")
+    if text and path:
         raise ConfigError(f"{variable} and {variable}_FILE are both set. Unset one")
-    if not (keys := _lines(read_text(Path(path)))):
-        raise ConfigError(f"{variable}_FILE names {path}, which is empty. Put the key in it")
-    return keys
+    if not path and "\n" not in text:
+        return KeyRing(plain_keys([text]))
+    keys, problems = parse_keys(read_text(Path(path)) if path else text)
+    where = f"{variable}_FILE names {path}, which" if path else variable
+    if problems:
+        raise ConfigError(f"{path or variable}, {problems[0]}")
+    if not keys:
+        raise ConfigError(f"{where} is empty. Put the key in it")
+    return KeyRing(keys, Path(path) if path else None)
 
 
-def _lines(text: str) -> list[str]:
-    return [line.strip() for line in text.splitlines() if line.strip()]
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+@functools.cache
+def _label(digest: bytes) -> str:
+    """The same on every replica. It is slow to make, since it is shown and a key may be weak."""
+    return "key-" + hashlib.pbkdf2_hmac("sha256", digest, b"draftgate tenant", 4096).hex()[:12]

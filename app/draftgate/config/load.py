@@ -61,7 +61,10 @@ def _assemble(
 ) -> Loaded:
     written = fields.tidy_keys(document.data)
     # Any other file is a flat one of vLLM's: its keys are flags.
-    ours = any(nearest(key, ("models", "server"), cutoff=0.8) for key in written.keys() - {"model"})
+    ours = any(
+        nearest(key, ("models", "server", "tenants"), cutoff=0.8)
+        for key in written.keys() - {"model"}
+    )
     data: dict[str, Any] = written if ours else {}
     flat: dict[str, Any] = {} if ours else fields.expand_dots(written, OWN_OPTIONS)
     flags = parse_flags(words, model_known="models" in data or "model" in flat)
@@ -73,7 +76,7 @@ def _assemble(
     options = fields.overlay(flat, flags)
     api_keys = _as_texts("api_key", options.pop("api_key", []))
 
-    if "models" in data or (data.keys() - {"server", "version"}):
+    if "models" in data or (data.keys() - {"server", "version", "tenants"}):
         in_file = validate({**data, "server": server}, document)
         models = to_data(in_file)["models"]
         for name, model in in_file.models.items():
@@ -87,10 +90,20 @@ def _assemble(
             "no model given. Name it first, as in `draftgate serve Qwen/Qwen3-8B`, "
             "or pass --config with a file that has a `models:` section"
         )
-    models = _apply_options(_select(models, only), options)
+    declared, models = list(models), _apply_options(_select(models, only), options)
     config = validate({**data, "server": server, "models": models}, document)
+    _check_tenants(config, [*declared, *models], document)
     check_nodes(config)
     return Loaded(config, api_keys, document, was_picked=only is not None)
+
+
+def _check_tenants(config: Config, models: list[str], document: Document) -> None:
+    for name, tenant in config.tenants.items():
+        if unknown := next((each for each in tenant.models or () if each not in models), None):
+            raise ConfigError(
+                f"{document.locate(('tenants', name, 'models'))}tenants.{name}.models: no model is "
+                f"named '{unknown}'. Choose among {', '.join(dict.fromkeys(models))}"
+            )
 
 
 def _take_server(options: dict[str, Any]) -> dict[str, Any]:

@@ -94,6 +94,8 @@ class Server(Section):
     """Largest `n` in a request."""
     max_sequences: Count = _SEQUENCES
     """Most sequences in a request: its prompts times `n`."""
+    share_prefix_cache: bool = False
+    """Let tenants hit each other's cached prompts, which tells them what others have asked."""
     h11_max_incomplete_event_size: Count = 4 * 2**20
     """Most bytes of headers in a request."""
     h11_max_header_count: Count = 256
@@ -184,6 +186,10 @@ class CaptureSettings(Section):
     """The share of the requests that is kept."""
     max_bytes: fields.Size = Field(2**30, ge=2**16)
     """The size of a model's files there, past which the oldest are deleted."""
+    max_age: fields.Duration = None
+    """Delete records older than this, such as 30d."""
+    keep_unstored: bool = False
+    """Also keep the requests that say `store: false`."""
 
     @model_validator(mode="before")
     @classmethod
@@ -313,12 +319,23 @@ def select_drafter(choice: Any, drafters: dict[str, Any]) -> str:
     raise ValueError(f"no drafter is named '{word}'.{hint} The choices: {', '.join(choices)}")
 
 
+class Tenant(Section):
+    models: fields.Names | None = None
+    """The only models that exist for it, each with its aliases and adapters."""
+    max_requests: Count | None = None
+    """Its requests under way, past which the next gets a 429."""
+    capture: bool = True
+    """Whether a model that captures may keep its requests."""
+
+
 class Config(Section):
     version: Literal[1] = 1
     """The format's version."""
     server: Server = Server()
     models: dict[fields.Name, Model] = Field(min_length=1)
     """The models, by the name that clients send."""
+    tenants: dict[fields.TenantName, Annotated[Tenant, BeforeValidator(lambda v: v or {})]] = {}
+    """Rules for some of the tenants that the key file names."""
 
     @property
     def served_names(self) -> dict[str, str]:

@@ -1,20 +1,28 @@
 """An engine process: `python -m draftgate.engine LAUNCH.json`."""
 
+import contextvars
 import gc
 import os
 import signal
 import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
 import uvloop
 
 from draftgate.config.nodes import nodes_in
-from draftgate.engine import cpu, failures
+from draftgate.engine import cpu, failures, network
 from draftgate.engine.patches import pydantic_errors
 from draftgate.engine.patches.apply import apply
 from draftgate.host import installed
 from draftgate.messages.launch import Launch
+
+
+class _Loop(failures.SignalReportingLoop):
+    def run_in_executor(self, executor: Any, func: Any, *args: Any) -> Any:  # type: ignore[override]
+        """vLLM prepares media in threads, which must know whose request it is."""
+        return super().run_in_executor(executor, contextvars.copy_context().run, func, *args)
 
 
 def main(launch: Launch) -> int:
@@ -23,6 +31,8 @@ def main(launch: Launch) -> int:
     try:
         installed.require_vllm()
         options = launch.options
+        if nodes := nodes_in(options):
+            network.choose_address(nodes.master_addr, os.environ)
         if installed.is_cpu_build():
             options = cpu.apply_defaults(options, os.environ, launch.cpu_share)
         apply("first_bad_item", pydantic_errors.fail_fast)
@@ -33,12 +43,12 @@ def main(launch: Launch) -> int:
 
         gc.freeze()
         gc.enable()
-        if (nodes := nodes_in(options)) and nodes.follows:
+        if nodes and nodes.follows:
             from draftgate.engine.headless import follow
 
             follow(launch, options)
             os._exit(1)  # A clean exit could wait for workers that wait for the dead one.
-        uvloop.run(serve(launch, options), loop_factory=failures.SignalReportingLoop)
+        uvloop.run(serve(launch, options), loop_factory=_Loop)
     except Exception as error:
         traceback.print_exc()
         failures.report_error(error)

@@ -11,8 +11,8 @@ from starlette.types import Receive, Scope, Send
 from draftgate.engine import vllm_api
 from draftgate.engine.length.control import LengthControl
 from draftgate.engine.patches import hooks
-from draftgate.engine.responses import ResponseStore
 from draftgate.engine.stats import EngineCounters
+from draftgate.engine.tenants.responses import ResponseStore
 from draftgate.host import installed
 from draftgate.messages.launch import (
     ABILITIES_ROUTE,
@@ -68,6 +68,7 @@ async def control_routes(
             sleeping=bool(sleeping.value),
             responses_version=store.records.version,
             background_responses=len(store.running),
+            tenants=counters.tenants.totals,
             patches=patches,
             warnings=(*vllm_api.warnings(), *failed),
         )

@@ -16,9 +16,14 @@ from draftgate.engine.adapters import watch_adapters
 from draftgate.engine.control import control_routes, mount_first, state_routes
 from draftgate.engine.length.control import LengthControl
 from draftgate.engine.options import arguments_for
+from draftgate.engine.patches import hooks
 from draftgate.engine.patches.apply import apply
-from draftgate.engine.responses import ResponseStore
+from draftgate.engine.patches.table import PATCHES
 from draftgate.engine.stats import EngineCounters
+from draftgate.engine.tenants.apart import mark_requests
+from draftgate.engine.tenants.media import restrict_media
+from draftgate.engine.tenants.middleware import with_visits
+from draftgate.engine.tenants.responses import ResponseStore
 from draftgate.errors import DraftgateError
 from draftgate.host import installed
 from draftgate.messages.launch import ENGINE_SCHEMA, Abilities, Launch
@@ -67,12 +72,27 @@ async def serve(launch: Launch, options: dict[str, Any]) -> None:
         )
         control = await control_routes(engine, counters, lengths, abilities, store)
         control.include_router(state_routes(app.state.openai_serving_models, store))
+        _serve_tenants(engine, app, counters)
         if not apply("control_routes", mount_first, app, control):
             raise DraftgateError("draftgate cannot add its routes to this vLLM's app")
         closing = await vllm_api.serve_http(app, sock=sock, **vllm_api.uvicorn_options(args))
     finally:
         engine.shutdown()
     await closing
+
+
+def _serve_tenants(engine: Any, app: Any, counters: EngineCounters) -> None:
+    apply("tenant_requests", mark_requests, engine)
+    apply("tenant_tokens", counters.tenants.attach, engine)
+    model = engine.model_config
+    is_safe = apply("public_media", restrict_media, model.allowed_media_domains or ())
+    if model.is_multimodal_model and not is_safe:
+        raise DraftgateError("draftgate cannot limit where this vLLM fetches media from")
+    states, _ = hooks.report()
+    failed = [
+        patch.name for patch in PATCHES if patch.keeps_apart and states[patch.name] == "failed"
+    ]
+    app.middleware_stack = with_visits(app.middleware_stack or app.build_middleware_stack(), failed)
 
 
 def _start_engine(

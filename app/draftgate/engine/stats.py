@@ -7,6 +7,7 @@ from typing import Any
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from draftgate.engine.length import readings
+from draftgate.engine.tenants.usage import TokenCounts
 from draftgate.speculation.counters import Counters
 
 log = logging.getLogger(__name__)
@@ -16,6 +17,7 @@ class EngineCounters:
     """Totals over all of an engine's data-parallel ranks."""
 
     def __init__(self) -> None:
+        self.tenants = TokenCounts()
         self._progress = 0
         self._moved: set[int] = set()
         self._totals = self._settled = Counters()

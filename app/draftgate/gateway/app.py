@@ -20,6 +20,7 @@ from draftgate.gateway.relay import inference
 from draftgate.gateway.relay.auxiliary import relay_for
 from draftgate.gateway.relay.exchange import CLIENT_LEFT
 from draftgate.gateway.relay.routes import CLOSED, RELAYED
+from draftgate.gateway.relay.tally import Tally
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.reload.reloader import Reloader
 
@@ -33,7 +34,7 @@ def create_app(fleet: Fleet, keys: Keys, recorders: Recorders, reloader: Reloade
         docs_url=None,
         redoc_url=None,
     )
-    requests = inference.RequestCounts()
+    requests = Tally()
     buffers = app.state.buffers = Buffers(settings.buffer_limit)
     for route in RELAYED:
         kind = relay_for(route.path)
@@ -54,7 +55,7 @@ def create_app(fleet: Fleet, keys: Keys, recorders: Recorders, reloader: Reloade
 
     # Innermost first. A browser's preflight carries no key, so CORS answers it before the guard.
     origins = tuple(origin.rstrip("/").lower() for origin in settings.allowed_origins)
-    app.add_middleware(Guard, keys=keys, allowed_origins=origins)
+    app.add_middleware(Guard, keys=keys, fleet=fleet, allowed_origins=origins)
     if origins:
         app.add_middleware(
             CORSMiddleware,

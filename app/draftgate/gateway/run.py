@@ -79,9 +79,12 @@ async def serve(
     settings, reloader = fleet.config.server, Reloader(fleet, keys, read)
 
     async def run_models(url: str) -> None:
+        reloader.keys.warn_of_keyless(fleet.config)
+        following = asyncio.create_task(reloader.keys.follow_files())
         try:
             await fleet.run(lambda: on_started(url))
         finally:
+            following.cancel()
             reloader.cancel()
 
     with recording(fleet.config) as recorders:
@@ -97,7 +100,7 @@ async def serve(
 
 def _announce(sock: socket.socket, url: str, keys: Keys) -> None:
     announce(sock, url)
-    if not (keys.api or listener.is_local(sock)):
+    if not (keys.api.is_required or listener.is_local(sock)):
         log.warning(
             "Listening beyond loopback with no API key: anyone who can reach this port can "
             "use the models. Set DRAFTGATE_API_KEY"

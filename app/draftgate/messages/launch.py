@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from draftgate.messages.tenants import Usage
 from draftgate.speculation.counters import Counters
 from draftgate.speculation.setting import Length, Setting
 
@@ -105,5 +106,6 @@ class EngineStats(Message):
     """Or paused: either way, its requests wait on purpose."""
     responses_version: int = 0
     background_responses: int = 0
+    tenants: dict[str, Usage] = {}
     patches: dict[str, PatchState] = {}
     warnings: tuple[str, ...] = ()

@@ -17,6 +17,8 @@ from draftgate.capture.records import (
     SETTINGS,
     VERSION,
     VERSION_KEY,
+    Owner,
+    head_of,
 )
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.host import installed
@@ -44,6 +46,7 @@ class Traffic:
     total: int
     prompts: list[Prompt]
     notes: list[str]
+    owners: frozenset[Owner]
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class _Record:
     adapter: str | None
     route: str
     body: dict[str, Any]
+    owner: Owner | None
 
 
 def is_captured(path: Path) -> bool:
@@ -89,7 +93,8 @@ def load_traffic(path: Path, audience: Audience, limit: int) -> Traffic:
     notes = [f"Skipped {skipped.total()} of the captured records: {reasons(skipped)}."]
     if audience.names and model not in audience.names:
         notes.append(f"These requests were captured for another model, {model}.")
-    return Traffic(counts[model] - unusable, prompts[:limit], notes[not skipped :])
+    owners = frozenset(record.owner for record in drawn if record.owner)
+    return Traffic(counts[model] - unusable, prompts[:limit], notes[not skipped :], owners)
 
 
 def reasons(skipped: Counter[str]) -> str:
@@ -133,8 +138,15 @@ def _record(place: str, line: bytes) -> _Record:
         raise ValueError("in a newer format, for which draftgate needs an upgrade")
     if data.get("url") not in ROUTES or not isinstance(data.get("body"), dict) or is_too_deep(data):
         raise ValueError(_CUT_OFF)
-    served_model = str(data.get("served_model"))
-    return _Record(place, served_model, data.get("adapter"), data["url"], data["body"])
+    served_model, head = str(data.get("served_model")), head_of(line)
+    return _Record(
+        place,
+        served_model,
+        data.get("adapter"),
+        data["url"],
+        data["body"],
+        head.owner if head else None,
+    )
 
 
 def _choose_model(path: Path, found: list[str], audience: Audience, skipped: Counter[str]) -> str:

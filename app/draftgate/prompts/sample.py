@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from draftgate.capture.records import Owner
 from draftgate.config.schema import Model
 from draftgate.errors import ConfigError
 from draftgate.prompts.captured import Audience, as_chats, is_captured, load_traffic, reasons
@@ -35,6 +36,8 @@ class Sample:
     notes: list[str] = field(default_factory=list)
     summary: str = ""
     """What was read. It quotes a prompt, so it is shown and never stored."""
+    owners: frozenset[Owner] = frozenset()
+    """Of captured requests."""
 
     @property
     def digest(self) -> str:
@@ -114,7 +117,14 @@ def load_sample(
     if is_captured(path):
         traffic = load_traffic(path, audience, size)
         summary = f"Read {traffic.total:,} captured requests in {path}."
-        return Sample(path.absolute().name, traffic.total, traffic.prompts, traffic.notes, summary)
+        return Sample(
+            path.absolute().name,
+            traffic.total,
+            traffic.prompts,
+            traffic.notes,
+            summary,
+            traffic.owners,
+        )
     reading = _Reading(path, encoding)
     requests, notes = reading.requests, reading.notes
     drawn = random.Random(0).sample(requests, min(len(requests), size))

@@ -1,9 +1,12 @@
 """A model's counts across its engines: totals, the recent window, history and log lines."""
 
 import logging
+import operator
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from draftgate.messages.tenants import Usage
 from draftgate.speculation.counters import Counters
 
 # Tokens/s should follow the load closely, while a ratio wants more data.
@@ -26,6 +29,8 @@ class Ledger:
     def __init__(self, window: float) -> None:
         self.totals: dict[Labels, Counters] = {}
         self.current: Labels | None = None
+        self.by_tenant: dict[str, Usage] = {}
+        self._before_engine: dict[str, Usage] = {}
         self._window = window
         self._samples: deque[tuple[float, Counters]] = deque()
 
@@ -33,7 +38,7 @@ class Ledger:
         """Count for this drafter from now on. The window never mixes two drafters."""
         if labels != self.current:
             self._samples.clear()
-        self.current = labels
+        self.current, self._before_engine = labels, dict(self.by_tenant)
         self._samples.append((now, self.totals.setdefault(labels, Counters())))
 
     def add(self, counts: Counters, now: float) -> None:
@@ -44,6 +49,12 @@ class Ledger:
         self._samples.append((now, total))
         while self._samples[1][0] <= now - self._window:
             self._samples.popleft()
+
+    def note_tenants(self, since_start: Mapping[str, Usage]) -> None:
+        """Takes the present engine's counts."""
+        for tenant, now in since_start.items():
+            before = self._before_engine.get(tenant, Usage())
+            self.by_tenant[tenant] = Usage(*map(operator.add, before, now))
 
     @property
     def overall(self) -> Counters:

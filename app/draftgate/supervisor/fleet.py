@@ -31,7 +31,9 @@ _REPORT_SECONDS = 0.5
 
 
 class Fleet:
-    def __init__(self, config: Config, policy: Policy, *, skip_check: bool) -> None:
+    def __init__(
+        self, config: Config, peer_key: bytes, policy: Policy, *, skip_check: bool
+    ) -> None:
         self.config, self.skip_check = config, skip_check
         self.started = False
         """Whether every model has started or been given up."""
@@ -39,7 +41,9 @@ class Fleet:
         self._policy, self.news = policy, Notifier()
         self.gpus, self.peers = GpuAllocator(), Peers()
         if nodes := nodes_of(config):
-            self.peers = Leader(next(iter(config.models)), nodes, policy.node_silence, self.news)
+            self.peers = Leader(
+                next(iter(config.models)), nodes, peer_key, policy.node_silence, self.news
+            )
         self.launcher = Launcher(config, policy, self.gpus, self.peers)
         self._all: dict[Supervisor, asyncio.Task[None] | None] = {}
         """With those that a reload is adding or removing."""

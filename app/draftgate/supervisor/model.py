@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 from draftgate.config.schema import NONE, Model
 from draftgate.errors import DraftgateError
+from draftgate.messages.launch import EngineStats
+from draftgate.speculation.counters import Counters
 from draftgate.speculation.setting import Length
 from draftgate.supervisor.admission.gate import Gate
 from draftgate.supervisor.admission.ticket import Reason
@@ -190,7 +192,7 @@ class Supervisor:
         engine.begin_service(
             lambda: self.model.stall_timeout,
             self.gate.in_use,
-            lambda counts: self.ledger.add(counts, time.monotonic()),
+            self._count,
             self.kept.responses.follow(engine.client),
         )
         self._restarts.started()
@@ -198,6 +200,10 @@ class Supervisor:
         seconds = self._ready_since - began
         log.info("%s: ready in %.0f s, drafter %s", self.name, seconds, choice.drafter)
         return None
+
+    def _count(self, new: Counters, stats: EngineStats) -> None:
+        self.ledger.add(new, time.monotonic())
+        self.ledger.note_tenants(stats.tenants)
 
     def _open(self, engine: EngineProcess) -> None:
         self._update(state="ready", is_blocked=False)

@@ -99,7 +99,7 @@ def alone(config: Config, drafter: str) -> Config:
         # The output check reads the baseline's logprobs, which these would limit or transform.
         engine = {k: v for k, v in engine.items() if k not in ("max_logprobs", "logprobs_mode")}
     model = model.model_copy(update={"drafter": drafter, "drafters": kept, "engine": engine})
-    return config.model_copy(update={"models": {name: model}})
+    return config.model_copy(update={"models": {name: model}, "tenants": {}})
 
 
 def for_sweep(config: Config, arm: Arm) -> Config:

@@ -42,8 +42,22 @@ VLLM_MODULES = (
 # Read only after the imports, so they need no server of their own.
 READ_LATE = (
     *("PYTEST_", "TEST_", "CYCLE_", "PYTHONPATH", "DRAFTGATE_ENGINE_", "DRAFTGATE_SERVER_"),
-    *("VLLM_RPC_BASE_PATH", "VLLM_HOST_IP", "GLOO_", "TORCHINDUCTOR_CACHE_DIR", "VLLM_NO_USAGE"),
-    *("HF_HUB_DISABLE_TELEMETRY", "DRAFTGATE_ADMIN_KEY", "DRAFTGATE_SUFFIX_", "NUMBA_"),
+    *(
+        "VLLM_RPC_BASE_PATH",
+        "VLLM_HOST_IP",
+        "GLOO_",
+        "NCCL_",
+        "TORCHINDUCTOR_CACHE_DIR",
+        "VLLM_NO_USAGE",
+    ),
+    *(
+        "HF_HUB_DISABLE_TELEMETRY",
+        "DRAFTGATE_ADMIN_KEY",
+        "DRAFTGATE_PEER_KEY",
+        "DRAFTGATE_API_KEY",
+        "DRAFTGATE_SUFFIX_",
+        "NUMBA_",
+    ),
     *("VLLM_ENABLE_", "VLLM_CPU_OMP_", "VLLM_WORKER_", "VLLM_SERVER_DEV_", "VLLM_ALLOW_RUNTIME_"),
 )
 IDLE_SECONDS = 1200

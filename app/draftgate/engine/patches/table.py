@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from types import ModuleType
 
 from draftgate.config.vllm.versions import NAMES, since
+from draftgate.engine import network
 from draftgate.engine.patches import drafter_switch, graphs, reports, suffix, triton_interpreter
 from draftgate.engine.patches.answers import limits, lora, seeds
 from draftgate.engine.patches.v032 import named_logprobs, processors, sampler
 from draftgate.engine.patches.v032 import seeds as seeds_v1
+from draftgate.engine.tenants import apart, fairness
 from draftgate.host import installed
-from draftgate.messages.variables import SELECTIVE, interpreter_requested
+from draftgate.messages.variables import interpreter_requested
 
 
 @dataclass(frozen=True)
@@ -28,18 +30,23 @@ class Patch:
     at_start: Callable[[], bool | None] | None = None
     on_import: Callable[[ModuleType], bool | None] | None = None
     """With neither of these two, the engine calls `apply` once the object to change exists."""
+    keeps_apart: bool = False
+    """If it fails, the engine refuses all requests once the server has several tenants."""
 
 
 _V032 = ("0.32",)
 _SKIPPING = "Skips the drafter at length 0, and times it."
 _UNSKIPPED = "the drafter runs at length 0, so `auto` can be slower than no drafter"
-_SUFFIX = "Under `tune`, keeps the suffix drafter from remembering the measured answers."
+_SUFFIX = (
+    "Keeps the suffix drafter from remembering tenants' answers, and those that `tune` measures."
+)
+_UNSHARED = "a server with several tenants refuses this model's requests"
 _SEEDS = "Draws a seeded request's tokens as with no drafter, and accepts the drafts that match."
 _UNREPEATABLE = "a seed's text depends on the drafts, so `auto` does not repeat it"
 _PLAIN_LAYERS = "Gives a head the target's shared layers without their LoRA wrappers."
 _HEAD_DIES = "a head that shares the target's embeddings kills an engine that has LoRA"
 _REFUSED = "`logit_bias` and `min_p` get a 400 beside a drafter"
-_FLATTERED = "`tune` overrates the suffix drafter"
+_FLATTERED = f"{_UNSHARED}, and `tune` overrates the suffix drafter"
 
 PATCHES = (
     Patch(
@@ -121,8 +128,50 @@ PATCHES = (
     Patch(
         "stored_responses",
         "vllm.entrypoints.openai.responses.serving",
-        "Bounds the memory of stored responses, and gives the gateway a copy.",
-        "they grow without end, and are lost with the engine",
+        "Keeps stored responses by tenant and within a bound, and gives the gateway a copy.",
+        f"they grow without end and are lost with the engine, and {_UNSHARED}",
+        keeps_apart=True,
+    ),
+    Patch(
+        "tenant_requests",
+        "vllm.v1.engine.input_processor",
+        "Salts the prefix cache by tenant, and marks each request as its tenant's.",
+        _UNSHARED,
+        keeps_apart=True,
+    ),
+    Patch(
+        "tenant_media",
+        "vllm.multimodal.processing.inputs",
+        "Caches media by tenant, also where a client names it by an id.",
+        _UNSHARED,
+        on_import=apart.mark_media,
+        keeps_apart=True,
+    ),
+    Patch(
+        "tenant_turns",
+        "vllm.v1.core.sched.request_queue",
+        "Gives tenants turns in the queue of waiting sequences.",
+        "one tenant's backlog holds up all others",
+        on_import=fairness.take_turns,
+    ),
+    Patch(
+        "tenant_tokens",
+        "vllm.v1.engine.output_processor",
+        "Counts tokens by tenant.",
+        "tenants' tokens are not counted",
+    ),
+    Patch(
+        "public_media",
+        "vllm.connections",
+        "Fetches media from public addresses only, and from `allowed_media_domains`.",
+        "a multimodal model cannot start",
+    ),
+    Patch(
+        "store_address",
+        "torch.distributed.rendezvous",
+        "Has torch's store listen on the address that it is reached at.",
+        "that port is open on every interface",
+        on_import=network.bind_store,
     ),
     Patch(
         "adapter_loads",
@@ -157,8 +206,8 @@ PATCHES = (
         _SUFFIX,
         _FLATTERED,
         since("0.35"),
-        wanted=lambda: SELECTIVE in os.environ,
         on_import=suffix.patch_built_in,
+        keeps_apart=True,
     ),
     Patch(
         "torch_add_ons",
@@ -306,9 +355,8 @@ PATCHES = (
         _SUFFIX,
         _FLATTERED,
         _V032,
-        wanted=lambda: (
-            SELECTIVE in os.environ and bool(importlib.util.find_spec("arctic_inference"))
-        ),
+        wanted=lambda: bool(importlib.util.find_spec("arctic_inference")),
         on_import=suffix.patch_arctic,
+        keeps_apart=True,
     ),
 )

@@ -12,6 +12,7 @@ from draftgate.gateway.api.public import SCRAPE_PATIENCE
 from draftgate.gateway.body.read import read_json
 from draftgate.gateway.buffers import Holding
 from draftgate.gateway.errors import ApiError, describe
+from draftgate.gateway.http.caller import caller_of
 from draftgate.gateway.relay.routing import find_model
 from draftgate.supervisor import changes
 from draftgate.supervisor.fleet import Fleet
@@ -34,12 +35,15 @@ def admin_routes(fleet: Fleet, recorders: Recorders, reloader: Reloader) -> APIR
         )
 
     @router.get("/models")
-    async def list_models() -> views.ModelsView:
+    async def list_models(request: Request) -> views.ModelsView:
         await fleet.refresh(SCRAPE_PATIENCE)
-        return views.ModelsView(
-            models=list(map(view, [*fleet.models.values(), *fleet.arriving])),
-            last_reload=reloader.last,
+        caller = caller_of(request.scope)
+        shown = (
+            each for each in (*fleet.models.values(), *fleet.arriving) if caller.sees(each.name)
         )
+        # A reload's errors quote the file.
+        last = reloader.last if caller.sees_all else None
+        return views.ModelsView(models=list(map(view, shown)), last_reload=last)
 
     @router.post("/reload")
     async def reload(
@@ -65,7 +69,7 @@ def admin_routes(fleet: Fleet, recorders: Recorders, reloader: Reloader) -> APIR
     async def change_drafter(
         name: str, request: Request, response: Response, wait: bool = False
     ) -> views.ModelView:
-        supervisor = find_model(fleet, name).supervisor
+        supervisor = find_model(fleet, caller_of(request.scope), name).supervisor
         change = await _read_change(request, fleet)
         try:
             swap = await asyncio.shield(

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 
 from draftgate.capture.recorder import Recorders
 from draftgate.gateway.api.figures import figures
-from draftgate.gateway.relay.inference import RequestCounts
+from draftgate.gateway.relay.tally import Tally
 from draftgate.host.log_queue import dropped_lines
 from draftgate.supervisor.fleet import Fleet
 
@@ -71,12 +71,15 @@ def _labelled(line: str, model: str) -> str:
 
 
 def _label(model: str) -> str:
-    escaped = model.replace("\\", "\\\\").replace('"', '\\"')
-    return f'model_name="{escaped}"'
+    return f'model_name="{escaped(model)}"'
+
+
+def escaped(value: str) -> str:
+    return value.replace("\\", "\\\\").replace('"', '\\"')
 
 
 class Series(Collector):
-    def __init__(self, fleet: Fleet, requests: RequestCounts, recorders: Recorders) -> None:
+    def __init__(self, fleet: Fleet, requests: Tally, recorders: Recorders) -> None:
         self._fleet, self._requests, self._recorders = fleet, requests, recorders
 
     def collect(self) -> Iterator[Metric]:
@@ -130,9 +133,36 @@ class Series(Collector):
         requests = CounterMetricFamily(
             "draftgate_requests", "Requests ended.", labels=["model_name", "route", "status"]
         )
-        for (name, route, status), count in self._requests.items():
+        for (name, route, status), count in self._requests.ended.items():
             requests.add_metric([name, route, str(status)], count)
         yield from (up, fallback, in_flight, restarts, requests)
+
+
+class TenantSeries(Collector):
+    def __init__(self, fleet: Fleet, tally: Tally) -> None:
+        self._fleet, self._tally = fleet, tally
+
+    def collect(self) -> Iterator[Metric]:
+        def counter(name: str, text: str, *more: str) -> CounterMetricFamily:
+            labels = ["tenant", "model_name", *more]
+            return CounterMetricFamily(f"draftgate_tenant_{name}", text, labels=labels)
+
+        requests = counter("requests", "Requests ended.", "status")
+        prompts = counter("prompt_tokens", "Tokens of prompts.")
+        outputs = counter("output_tokens", "Tokens generated.")
+        in_flight = GaugeMetricFamily(
+            "draftgate_tenant_requests_in_flight", "Requests under way.", labels=["tenant"]
+        )
+        for (tenant, model, status), count in self._tally.by_tenant.items():
+            requests.add_metric([tenant, model, str(status)], count)
+        for name, supervisor in self._fleet.models.items():
+            for tenant, usage in supervisor.ledger.by_tenant.items():
+                prompts.add_metric([tenant, name], usage.prompt_tokens)
+                outputs.add_metric([tenant, name], usage.output_tokens)
+        for tenant, count in self._tally.in_flight.items():
+            if tenant:
+                in_flight.add_metric([tenant], count)
+        yield from (requests, prompts, outputs, in_flight)
 
 
 def _dropped_lines() -> Metric:

@@ -5,17 +5,20 @@ import time
 from importlib import resources
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse, Response
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, generate_latest
 
 from draftgate import __version__
 from draftgate.capture.recorder import Recorders
-from draftgate.gateway.api.metrics import Series, merge
+from draftgate.gateway.api.masking import masked
+from draftgate.gateway.api.metrics import Series, TenantSeries, merge
 from draftgate.gateway.buffers import Buffers
 from draftgate.gateway.errors import unavailable
-from draftgate.gateway.relay.inference import RequestCounts
+from draftgate.gateway.http.auth import key_needed
+from draftgate.gateway.http.caller import Caller, caller_of
 from draftgate.gateway.relay.routing import find_model, lost_adapter, on_offer
+from draftgate.gateway.relay.tally import Tally
 from draftgate.host import installed
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.reload.reloader import Reloader
@@ -46,8 +49,10 @@ def probe_routes(fleet: Fleet) -> APIRouter:
     @router.get("/health_generate")
     @router.get("/ping")
     @router.post("/ping")
-    async def ready(model: str | None = None) -> dict[str, str]:
-        asked = [find_model(fleet, model).supervisor] if model else fleet.models.values()
+    async def ready(request: Request, model: str | None = None) -> dict[str, str]:
+        if (caller := caller_of(request.scope)).is_stranger and model:
+            raise key_needed("API")
+        asked = [find_model(fleet, caller, model).supervisor] if model else fleet.models.values()
         if fleet.draining:
             raise unavailable("shutting_down", "The server is shutting down.", 5)
         if not model:
@@ -71,8 +76,8 @@ def model_routes(fleet: Fleet) -> APIRouter:
     router = APIRouter()
     created = int(time.time())
 
-    def card(name: str) -> dict[str, Any]:
-        if (found := find_model(fleet, name)).is_lost:
+    def card(caller: Caller, name: str) -> dict[str, Any]:
+        if (found := find_model(fleet, caller, name)).is_lost:
             raise lost_adapter(found)
         cards = found.supervisor.kept.adapters.cards
         own: dict[str, Any] = {"id": name, "object": "model", "created": created}
@@ -86,19 +91,20 @@ def model_routes(fleet: Fleet) -> APIRouter:
         return {"owned_by": "vllm", **next(iter(cards.values()), {}), **own}
 
     @router.get("/v1/models")
-    async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [card(name) for name in on_offer(fleet)]}
+    async def list_models(request: Request) -> dict[str, Any]:
+        caller = caller_of(request.scope)
+        return {"object": "list", "data": [card(caller, name) for name in on_offer(fleet, caller)]}
 
     @router.get("/v1/models/{name:path}")
-    async def show_model(name: str) -> dict[str, Any]:
-        return card(name) if name else await list_models()
+    async def show_model(request: Request, name: str) -> dict[str, Any]:
+        return card(caller_of(request.scope), name) if name else await list_models(request)
 
     return router
 
 
 def monitoring_routes(
     fleet: Fleet,
-    requests: RequestCounts,
+    requests: Tally,
     recorders: Recorders,
     buffers: Buffers,
     reloader: Reloader,
@@ -106,6 +112,8 @@ def monitoring_routes(
     router = APIRouter()
     registry = CollectorRegistry()
     registry.register(Series(fleet, requests, recorders))
+    by_tenant = CollectorRegistry()
+    by_tenant.register(TenantSeries(fleet, requests))
     ProcessCollector(registry=registry)
     meaning = "Bytes of bodies and answers that count against max_buffered_bytes."
     Gauge("draftgate_buffered_bytes", meaning, registry=registry).set_function(lambda: buffers.held)
@@ -116,7 +124,7 @@ def monitoring_routes(
     page = resources.files(__package__).joinpath("status.html").read_bytes()
 
     @router.get("/metrics", response_class=Response)
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
         engines = {name: each.status.engine for name, each in fleet.models.items()}
         polled = {(name, e.name): e.client.metrics for name, e in engines.items() if e}
         await asyncio.gather(
@@ -125,7 +133,11 @@ def monitoring_routes(
         )
         oldest = time.monotonic() - _STALE_AFTER
         pages = {names: p.value for names, p in polled.items() if p.value and p.as_of > oldest}
-        body = generate_latest(registry) + merge(pages).encode()
+        body = generate_latest(registry).decode() + merge(pages)
+        if (caller := caller_of(request.scope)).is_admin:
+            body += generate_latest(by_tenant).decode()
+        elif not caller.sees_all:
+            body = await asyncio.to_thread(masked, body, caller, fleet.config.models)
         return Response(body, media_type="text/plain; version=0.0.4; charset=utf-8")
 
     @router.get("/", response_class=HTMLResponse)

@@ -47,6 +47,8 @@ class Access:
     def _write(self, scope: Scope, status: int, seconds: float) -> None:
         state, path = scope["state"], quote(scope["path"][:300], errors="replace")
         client = scope["client"][0] if scope.get("client") else "-"
+        tenant = caller.tenant if (caller := state.get("caller")) else ""
+        prompt_tokens, output_tokens = state.get("usage") or (None, None)
         if self._format == "json":
             line = json.dumps(
                 {
@@ -58,6 +60,9 @@ class Access:
                     "seconds": round(seconds, 4),
                     "model": state.get("model"),
                     "request_id": state["request_id"],
+                    "tenant": tenant or None,
+                    "prompt_tokens": prompt_tokens,
+                    "output_tokens": output_tokens,
                 }
             )
         else:
@@ -65,4 +70,6 @@ class Access:
                 f"{time.strftime('%Y-%m-%d %H:%M:%S')} {client} {scope['method']} {path} {status} "
                 f"{seconds:.3f}s model={state.get('model', '-')} id={state['request_id']}"
             )
+            line += f" tenant={tenant}" * bool(tenant)
+            line += f" tokens={prompt_tokens}+{output_tokens}" * bool(prompt_tokens)
         print(line, flush=True)  # `serve` has made sure that this neither waits nor fails.

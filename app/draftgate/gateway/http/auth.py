@@ -6,7 +6,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from draftgate.config.keys import Keys
 from draftgate.gateway.errors import ApiError
+from draftgate.gateway.http.caller import Caller
 from draftgate.gateway.relay.routes import CONTROL_PATHS
+from draftgate.supervisor.fleet import Fleet
 
 # Any other path needs a key, one that does not exist included.
 OPEN_PATHS = {
@@ -29,8 +31,10 @@ def route_path(scope: Scope) -> str:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, keys: Keys, allowed_origins: tuple[str, ...]) -> None:
-        self._app, self._keys, self._origins = app, keys, allowed_origins
+    def __init__(
+        self, app: ASGIApp, keys: Keys, fleet: Fleet, allowed_origins: tuple[str, ...]
+    ) -> None:
+        self._app, self._keys, self._fleet, self._origins = app, keys, fleet, allowed_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
@@ -56,26 +60,28 @@ class Guard:
         is_control = path.rstrip("/\n") in CONTROL_PATHS  # As the router would match it.
         admin_route = is_control or path.startswith("/admin/")
         admin_write = is_control or (admin_route and scope["method"] not in ("GET", "HEAD"))
-        if not admin_write and (path in OPEN_PATHS or not keys.api):
+        offered, is_open = _offered_keys(headers), path in OPEN_PATHS
+        tenant, guarded = keys.api.tenant_of(offered), keys.api.is_required
+        if (admin_route or is_open) and keys.admin.tenant_of(offered):
+            caller = Caller(is_admin=True)
+        elif tenant and (rules := self._fleet.config.tenants.get(tenant)):
+            caller = Caller(tenant, rules)
+        else:
+            caller = Caller(tenant or "", is_stranger=guarded and not tenant)
+        scope["state"]["caller"] = caller
+        if caller.is_admin or (not admin_write and (is_open or not caller.is_stranger)):
             return None
-        offered = _offered_keys(headers)
-        is_user = any(keys.api.accepts(key) for key in offered)
-        if admin_route and any(keys.admin.accepts(key) for key in offered):
-            return None
-        if is_user and not admin_write:
-            return None
-        if admin_write and not keys.admin and (is_user or not keys.api):
+        if admin_write and not keys.admin.is_required and not caller.is_stranger:
             message = "Admin writes are off. Start the server with DRAFTGATE_ADMIN_KEY set."
             return ApiError(403, "admin_disabled", message)
-        if is_user:
+        if tenant:
             return ApiError(403, "admin_key_required", "This route needs the admin key.")
-        return ApiError(
-            401,
-            "invalid_api_key",
-            f"The {'admin' if admin_write else 'API'} key is missing or wrong. "
-            "Send it as `Authorization: Bearer KEY`.",
-            headers={"WWW-Authenticate": "Bearer"},
-        )
+        return key_needed("admin" if admin_write else "API")
+
+
+def key_needed(kind: str) -> ApiError:
+    message = f"The {kind} key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+    return ApiError(401, "invalid_api_key", message, headers={"WWW-Authenticate": "Bearer"})
 
 
 def _offered_keys(headers: dict[bytes, bytes]) -> list[bytes]:

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope
 from draftgate.gateway.body.read import read_bytes, read_json
 from draftgate.gateway.buffers import Holding
 from draftgate.gateway.errors import ApiError
+from draftgate.gateway.http.caller import caller_of
 from draftgate.gateway.relay import routes, routing
 from draftgate.gateway.relay.exchange import Call, Exchange
 from draftgate.gateway.relay.inference import ROUTES, Relay, note_responses
@@ -66,13 +67,18 @@ class AuxiliaryRelay(Relay):
 
     def _find(self, scope: Scope) -> Supervisor:
         fleet, route, asked = self._fleet, self._rule, routing.asked_model(scope)
+        caller = caller_of(scope)
         if not asked and route.kind is RouteClass.STORED:
-            return routing.find_holder(fleet, scope["path_params"]["response_id"]).supervisor
+            return routing.find_holder(
+                fleet, caller, scope["path_params"]["response_id"]
+            ).supervisor
         if not asked and route.kind is RouteClass.PAGE:
-            engines = {name: each.status.engine for name, each in fleet.models.items()}
+            engines = {
+                name: each.status.engine for name, each in fleet.models.items() if caller.sees(name)
+            }
             having = (name for name, e in engines.items() if e and routes.has(e, route))
-            asked = next(having, next(iter(fleet.models), None))
-        return routing.find_model(fleet, asked, "?model=").supervisor
+            asked = next(having, next(iter(engines), None))
+        return routing.find_model(fleet, caller, asked, "?model=").supervisor
 
     def _afterwards(
         self, supervisor: Supervisor, target: str
@@ -90,7 +96,7 @@ class AdapterRelay(AuxiliaryRelay):
         request, loads = json.loads(body), self._route == LOAD_ADAPTER
         name = str(request.get("lora_name", ""))
         while True:
-            supervisor = self._owner(name, routing.asked_model(scope))
+            supervisor = self._owner(name, scope)
             scope["state"]["model"] = supervisor.name
             if not loads and name in supervisor.kept.adapters.lost:
                 self._note(supervisor, name, None)
@@ -100,11 +106,11 @@ class AdapterRelay(AuxiliaryRelay):
             with contextlib.suppress(Moved), self._fleet.names.loading_adapter(name, supervisor):
                 return await exchange.run(supervisor.gate, body, self._headers(scope), call)
 
-    def _owner(self, adapter: str, asked: str | None) -> Supervisor:
-        names = self._fleet.names
+    def _owner(self, adapter: str, scope: Scope) -> Supervisor:
+        names, asked = self._fleet.names, routing.asked_model(scope)
         if (found := names.served.get(adapter)) and found.is_adapter and not asked:
             return found.supervisor
-        supervisor = routing.find_model(self._fleet, asked, "?model=").supervisor
+        supervisor = routing.find_model(self._fleet, caller_of(scope), asked, "?model=").supervisor
         if self._route == LOAD_ADAPTER and not names.is_free(adapter, supervisor):
             owner = f"The model '{found.supervisor.name}' already" if found else "Another soon"
             message = f"{owner} answers to that name. Choose another."

@@ -14,9 +14,10 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 from yarl import URL
 
-from draftgate.gateway.buffers import Buffers, Holding
+from draftgate.gateway.buffers import Account, Holding
 from draftgate.gateway.errors import ApiError, unavailable
 from draftgate.gateway.relay import sse
+from draftgate.messages.tenants import USAGE_COMMENT, USAGE_HEADER, Usage
 from draftgate.supervisor.admission.gate import Gate
 from draftgate.supervisor.admission.quarantine import Quarantined
 from draftgate.supervisor.admission.ticket import Interrupted, Reason, Ticket
@@ -25,7 +26,7 @@ from draftgate.waiting import first_of
 
 CLIENT_LEFT = 499
 PER_HOP = {b"connection", b"keep-alive", b"transfer-encoding", b"te", b"trailer", b"upgrade"}
-_NOT_SENT_BACK = PER_HOP | {b"date", b"server", b"x-request-id"}
+_NOT_SENT_BACK = PER_HOP | {b"date", b"server", b"x-request-id", USAGE_HEADER}
 # More than this is passed on in pieces, since a transport buffers whatever it is given.
 _PIECE = 2**18
 # What piles up, between the engine's socket and the client's, for a stream that is not read.
@@ -61,25 +62,28 @@ class Exchange:
         receive: Receive,
         send: Send,
         client_timeout: float,
-        buffers: Buffers,
+        account: Account,
         unsent: Callable[[], int],
     ) -> None:
         self._unsent = unsent
         self.status = 500
+        self.usage: Usage | None = None
         self._call: Call
         self._route, self._receive, self._send = route, receive, send
         self._client_timeout = client_timeout
-        self._holding = Holding(buffers, "answer")
-        self._answering = False
+        self._account, self._holding = account, Holding(account, "answer")
+        self._answering = self._streams = False
         self._backlog: bytearray | None = None
         """The rest of a stream that is not being read, once the engine cannot wait for that."""
         self._broken_connections = 0
         self._blocked_since: float | None = None
 
     async def run(self, gate: Gate, body: bytes, headers: _Headers, call: Call) -> None:
-        self._call = call
+        self._call, self._account.has_arrived, tenant = call, True, self._account.tenant
         with self._holding:
-            with gate.ticket((call.target, hash(body)), urgent=call.urgent) as ticket:
+            with gate.ticket(
+                (tenant, call.target, hash(body)), tenant, urgent=call.urgent
+            ) as ticket:
                 watching = asyncio.create_task(self._watch_client(ticket))
                 try:
                     last = await self._attempt(gate, ticket, body, headers, again=False)
@@ -106,6 +110,14 @@ class Exchange:
             await self._finish(error.events(self._route))
         else:
             await self.answer(scope, error.response())
+
+    async def give_way(self, scope: Scope, error: ApiError) -> None:
+        """Its room has gone to another tenant, so nothing more may be kept for its client."""
+        self._backlog = None
+        if self._answering and (self._unsent() or not self._streams):
+            self.status = CLIENT_LEFT
+        else:
+            await self.fail(scope, error)
 
     async def _attempt(
         self, gate: Gate, ticket: Ticket, body: bytes, headers: _Headers, *, again: bool
@@ -160,12 +172,15 @@ class Exchange:
     async def _stream(
         self, engine: EngineProcess, ticket: Ticket, response: aiohttp.ClientResponse
     ) -> _Data | None:
+        self._streams = True
         read, whole = response.content.readany, sse.WholeEvents()
         while data := await read():
             if whole.pending:
                 self._holding.resize(len(whole.pending) + len(data) + len(self._backlog or b""))
             if not (data := whole.feed(data)):
                 continue
+            if USAGE_COMMENT in data:
+                data, self.usage = sse.without_usage(data)
             failure = sse.error_status(data)
             if failure and await engine.is_lost():
                 # Ours takes its place, and follows the tokens that came with it.
@@ -224,7 +239,9 @@ class Exchange:
                 await self._pass_on(bytes(data[start : start + _PIECE]))
 
     async def _begin(self, engine: EngineProcess, response: aiohttp.ClientResponse) -> None:
-        lowered = ((name.lower(), value) for name, value in response.raw_headers)
+        lowered = [(name.lower(), value) for name, value in response.raw_headers]
+        if usage := dict(lowered).get(USAGE_HEADER):
+            self.usage = Usage.parse(usage)
         headers = [header for header in lowered if header[0] not in _NOT_SENT_BACK]
         headers.append((b"x-draftgate-drafter", quote(engine.drafter).encode()))
         self.status, self._answering = response.status, True

@@ -1,7 +1,6 @@
 """The inference routes: plain ASGI, since every streamed token passes through here."""
 
 import asyncio
-import collections
 import traceback
 from functools import partial
 
@@ -13,12 +12,15 @@ from draftgate.capture.records import RESPONSES
 from draftgate.config.keys import Keys
 from draftgate.gateway.body.json_fields import Peek
 from draftgate.gateway.body.read import read_form, read_json
-from draftgate.gateway.buffers import Buffers, Holding
+from draftgate.gateway.buffers import Account, Buffers, Holding, no_room
 from draftgate.gateway.errors import ApiError, unavailable
+from draftgate.gateway.http.caller import Caller, caller_of
 from draftgate.gateway.http.protocol import hang_up
 from draftgate.gateway.relay import routes, routing
 from draftgate.gateway.relay.exchange import CLIENT_LEFT, PER_HOP, Call, Exchange, shut_down
 from draftgate.gateway.relay.routes import INFERENCE, RELAYED, Relayed, RouteClass
+from draftgate.gateway.relay.tally import Tally
+from draftgate.messages.tenants import APART_HEADER, HEADER_PREFIX, TENANT_HEADER
 from draftgate.supervisor.admission.gate import Moved, Unavailable
 from draftgate.supervisor.engine.process import EngineProcess
 from draftgate.supervisor.fleet import Fleet
@@ -32,33 +34,37 @@ _NOT_SENT_ON = PER_HOP | {
 }
 _WITH_KEYS = _NOT_SENT_ON | {b"authorization", b"x-api-key", b"api-key"}
 
-RequestCounts = collections.Counter[tuple[str, str, int]]
-
 
 class Relay:
     def __init__(
         self,
         rule: Relayed,
         fleet: Fleet,
-        counts: RequestCounts,
+        tally: Tally,
         *,
         keys: Keys,
         recorders: Recorders,
         buffers: Buffers,
     ) -> None:
-        self._rule, self._route, self._fleet, self._counts = rule, rule.path, fleet, counts
+        self._rule, self._route, self._fleet, self._tally = rule, rule.path, fleet, tally
         self._keys, self._recorders, self._buffers = keys, recorders, buffers
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        limits, state = self._fleet.config.server, scope["state"]
-        unsent = state["transport"].get_write_buffer_size
-        exchange = Exchange(
-            self._route, receive, send, limits.client_timeout, self._buffers, unsent
-        )
+        limits, state, caller = self._fleet.config.server, scope["state"], caller_of(scope)
+        unsent, eviction = state["transport"].get_write_buffer_size, asyncio.timeout(None)
+        account = Account(self._buffers, caller.tenant, lambda: eviction.reschedule(0))
+        exchange = Exchange(self._route, receive, send, limits.client_timeout, account, unsent)
         try:
-            with Holding(self._buffers, "head") as head, Holding(self._buffers, "body") as holding:
-                head.resize(sum(len(name) + len(value) for name, value in scope["headers"]))
-                await self._relay(scope, receive, exchange, holding)
+            async with eviction:
+                with self._tally.admitted(caller), account:
+                    head = sum(len(name) + len(value) for name, value in scope["headers"])
+                    Holding(account, "head").resize(head)
+                    await self._relay(scope, receive, exchange, Holding(account, "body"))
+        except TimeoutError as error:
+            if not eviction.expired():
+                raise
+            _free_frames(error)
+            await exchange.give_way(scope, no_room("request", self._buffers))
         except ApiError as error:
             _free_frames(error)
             await exchange.fail(scope, error)
@@ -72,15 +78,15 @@ class Relay:
             # uvicorn's way to end an upload that outlasts the server.
             await exchange.fail(scope, shut_down())
         finally:
-            state["status"] = exchange.status
-            self._counts[state.get("model", ""), self._route, exchange.status] += 1
+            state["status"], state["usage"] = exchange.status, exchange.usage
+            self._tally.note(caller.tenant, state.get("model", ""), self._route, exchange.status)
         if exchange.status == CLIENT_LEFT:
             await hang_up(scope)
 
     async def _relay(
         self, scope: Scope, receive: Receive, exchange: Exchange, holding: Holding
     ) -> None:
-        limits, state = self._fleet.config.server, scope["state"]
+        limits, state, caller = self._fleet.config.server, scope["state"], caller_of(scope)
         is_form = self._rule.kind is RouteClass.FORM
         body, peek = await (read_form if is_form else read_json)(scope, receive, limits, holding)
         asked = routing.asked_model(scope) if peek.model in (None, "") else peek.model
@@ -89,7 +95,7 @@ class Relay:
         if peek.request_id is None or state["request_id_given"]:
             headers.append(("x-request-id", state["request_id"]))
         while True:
-            to = self._destination(asked, peek)
+            to = self._destination(caller, asked, peek)
             supervisor = to.supervisor
             state["model"] = supervisor.name
             routing.check_limits(peek, limits.max_n, supervisor.model.per_request_length)
@@ -104,12 +110,14 @@ class Relay:
             except Moved:
                 await routing.await_move(self._fleet, to)
         if exchange.status == 200 and (recorder := self._recorders.get(supervisor.name)):
-            recorder.offer(self._route, to.name if to.is_adapter else None, body)
+            # As the rules are now: a reload may have ended that since the request came.
+            if self._fleet.config.tenants.get(caller.tenant, caller.rules).capture:
+                recorder.offer(self._route, to.name if to.is_adapter else None, caller.tenant, body)
 
-    def _destination(self, asked: object, peek: Peek) -> Destination:
+    def _destination(self, caller: Caller, asked: object, peek: Peek) -> Destination:
         if asked is None and isinstance(earlier := peek.previous_response_id, str):
-            return routing.find_holder(self._fleet, earlier)
-        to = routing.find_model(self._fleet, asked)
+            return routing.find_holder(self._fleet, caller, earlier)
+        to = routing.find_model(self._fleet, caller, asked)
         if to.is_adapter and not peek.model and self._rule.kind is RouteClass.FORM:
             message = "Name an adapter in the form's `model`, and not in the URL."
             raise ApiError(400, "model_required", message, param="model")
@@ -123,12 +131,18 @@ class Relay:
 
     def _headers(self, scope: Scope) -> list[tuple[str, str]]:
         # With no keys of ours, a `--middleware` in the engine may be checking its own.
-        withheld = _WITH_KEYS if self._keys.api or self._keys.admin else _NOT_SENT_ON
+        keyed = self._keys.api.is_required or self._keys.admin.is_required
+        withheld = _WITH_KEYS if keyed else _NOT_SENT_ON
         sent_on = [
             (name.decode("latin-1"), value.decode("latin-1"))
             for name, value in scope["headers"]
-            if name not in withheld and value.isascii()
+            if name not in withheld and value.isascii() and not name.startswith(HEADER_PREFIX)
         ]
+        if tenant := caller_of(scope).tenant:
+            sent_on.append((TENANT_HEADER, tenant))
+            if len(self._keys.api.tenants) > 1:
+                shares = self._fleet.config.server.share_prefix_cache
+                sent_on.append((APART_HEADER, "but-caches" if shares else "all"))
         if self._rule.kind is RouteClass.FORM:
             kind = next(value for name, value in scope["headers"] if name == b"content-type")
             return [*sent_on, ("content-type", kind.decode("latin-1"))]

@@ -10,28 +10,31 @@ from starlette.types import Scope
 from draftgate.config.fields import MAX_LENGTH
 from draftgate.gateway.body.json_fields import LENGTH, Peek
 from draftgate.gateway.errors import ApiError, unavailable
+from draftgate.gateway.http.caller import Caller
+from draftgate.messages.tenants import stored_id
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.names import Destination
 
 
-def find_model(fleet: Fleet, name: Any, where: str = "`model`") -> Destination:
+def find_model(fleet: Fleet, caller: Caller, name: Any, where: str = "`model`") -> Destination:
     served = fleet.names.served
-    if isinstance(name, str) and name in served:
-        return served[name]
-    if name in (None, "") and len(fleet.models) == 1:
-        return served[next(iter(fleet.models))]
-    offer = f"The models on offer: {', '.join(on_offer(fleet))}."
+    if isinstance(name, str) and (found := served.get(name)) and caller.sees(found.supervisor.name):
+        return found
+    if name in (None, "") and len(own := list(filter(caller.sees, fleet.models))) == 1:
+        return served[own[0]]
+    offer = f"The models on offer: {', '.join(on_offer(fleet, caller)) or 'none'}."
     if not (isinstance(name, str) and name):
         message = f"Give a model's name in {where}. {offer}"
         raise ApiError(400, "model_required", message, param="model")
-    if name in fleet.names.promised:
+    if name in fleet.names.promised and caller.sees_all:
         raise unavailable("model_loading", f"A reload is adding '{name}'. Try again shortly.", 5)
     message = f"The model '{name[:200]}' does not exist. {offer}"
     raise ApiError(404, "model_not_found", message, param="model")
 
 
-def on_offer(fleet: Fleet) -> list[str]:
-    return [name for name, destination in fleet.names.served.items() if not destination.is_lost]
+def on_offer(fleet: Fleet, caller: Caller) -> list[str]:
+    served = fleet.names.served.values()
+    return [each.name for each in served if caller.sees(each.supervisor.name) and not each.is_lost]
 
 
 async def await_move(fleet: Fleet, old: Destination) -> None:
@@ -63,9 +66,10 @@ def asked_model(scope: Scope) -> str | None:
     return dict(parse_qsl(query.decode("latin-1"))).get("model") if query else None
 
 
-def find_holder(fleet: Fleet, response_id: str) -> Destination:
-    for name, supervisor in fleet.models.items():
-        if supervisor.kept.responses.records.get(response_id) or len(fleet.models) == 1:
+def find_holder(fleet: Fleet, caller: Caller, response_id: str) -> Destination:
+    own, key = list(filter(caller.sees, fleet.models)), stored_id(caller.tenant, response_id)
+    for name in own:
+        if fleet.models[name].kept.responses.records.get(key) or len(own) == 1:
             return fleet.names.served[name]
     raise ApiError(
         404,

@@ -3,12 +3,15 @@
 import json
 import re
 
+from draftgate.messages.tenants import USAGE_COMMENT, Usage
+
 _END = b"\n\n"
 # The Responses and Anthropic routes name their events. A line break within JSON is escaped, so no
 # generated text can begin a line.
 _ERROR = re.compile(
     rb'^(?:event: (?:error|response\.failed)\ndata:(.*)|data: ?(\{ ?"error".*))', re.MULTILINE
 )
+_USAGE = re.compile(rb"^%s(\d+ \d+)\n\n\Z" % USAGE_COMMENT, re.MULTILINE)
 
 
 class WholeEvents:
@@ -44,3 +47,8 @@ def before_error(events: bytes) -> bytes:
     found = _ERROR.search(events)
     whole, end, _ = events[: found.start() if found else None].rpartition(_END)
     return whole + end
+
+
+def without_usage(events: bytes) -> tuple[bytes, Usage | None]:
+    found = _USAGE.search(events)
+    return (events[: found.start()], Usage.parse(found[1])) if found else (events, None)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
@@ -32,6 +33,7 @@ class Gate:
         """Held requests included."""
         self.name, self._model = name, model
         self._tickets: dict[Hashable, set[Ticket]] = {}
+        self._by_tenant: Counter[str] = Counter()
         self._inside: set[Ticket] = set()
         self._emptied = Notifier()
         self._engine: EngineProcess | None = None
@@ -99,8 +101,11 @@ class Gate:
         )
 
     @contextlib.contextmanager
-    def ticket(self, key: Hashable, *, urgent: bool) -> Iterator[Ticket]:
-        if self.in_flight >= (limit := self._model.max_queued_requests) and not urgent:
+    def ticket(self, key: Hashable, tenant: str, *, urgent: bool) -> Iterator[Ticket]:
+        """A full queue still takes a tenant's fair share, and refuses those that have more."""
+        limit, own = self._model.max_queued_requests, self._by_tenant[tenant]
+        share = limit / (len(self._by_tenant) + (not own))
+        if self.in_flight >= limit and own >= share and not urgent:
             raise Unavailable(
                 "queue_full",
                 f"The model '{self.name}' already has {limit} requests, its "
@@ -113,10 +118,14 @@ class Gate:
         )
         copies.add(ticket)
         self.in_flight += 1
+        self._by_tenant[tenant] += 1
         try:
             yield ticket
         finally:
             self.in_flight -= 1
+            self._by_tenant[tenant] -= 1
+            if not self._by_tenant[tenant]:
+                del self._by_tenant[tenant]
             copies.remove(ticket)
             self._quarantine.leave(ticket)
             if not copies:

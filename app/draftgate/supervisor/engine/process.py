@@ -41,7 +41,7 @@ class EngineProcess:
         self._healthy_at = deque([(0.0, 0)], maxlen=5)
         """The time, and the size of its output."""
         self._counted = Counters()
-        self._on_counts: Callable[[Counters], None] | None = None
+        self._on_counts: Callable[[Counters, EngineStats], None] | None = None
         self._stopping: asyncio.Task[None] | None = None
 
     @property
@@ -62,7 +62,7 @@ class EngineProcess:
         self,
         stall_timeout: Callable[[], float],
         in_use: Callable[[], bool],
-        on_counts: Callable[[Counters], None],
+        on_counts: Callable[[Counters, EngineStats], None],
         beside: Coroutine[Any, Any, None],
     ) -> None:
         """From here on the engine is watched for stalls, and what it generates is counted.
@@ -129,7 +129,7 @@ class EngineProcess:
 
     def _take_stats(self, stats: EngineStats) -> None:
         if self._on_counts:
-            self._on_counts(stats.counters - self._counted)
+            self._on_counts(stats.counters - self._counted, stats)
         self._counted = stats.counters
         if stats.dead:
             self._ended(0)

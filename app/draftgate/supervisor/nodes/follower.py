@@ -31,8 +31,11 @@ log = logging.getLogger(__name__)
 
 
 class Follower:
-    def __init__(self, config: Config, nodes: Nodes, policy: Policy, *, skip_check: bool) -> None:
+    def __init__(
+        self, config: Config, nodes: Nodes, key: bytes, policy: Policy, *, skip_check: bool
+    ) -> None:
         self.config, self.nodes, self._skip_check = config, nodes, skip_check
+        self._key = key
         self._name = next(iter(config.models))
         self._gpus = GpuAllocator()
         self._launcher = Launcher(config, policy, self._gpus, Peers())
@@ -101,7 +104,9 @@ class Follower:
         """If the leader is there, it need not wait for this node."""
         nodes, failure = self.nodes, NodeFailure(cause=str(error))
         with contextlib.suppress(LinkLost):
-            link = await Link.connect(nodes.master_addr, nodes.meeting_port, 4 * BEAT_SECONDS)
+            link = await Link.connect(
+                nodes.master_addr, nodes.meeting_port, 4 * BEAT_SECONDS, self._key
+            )
             with contextlib.closing(link):
                 await link.send(FollowerState(rank=nodes.node_rank, failure=failure))
                 await link.receive(LeaderState)
@@ -112,7 +117,7 @@ class Follower:
         heard, reminded = time.monotonic(), -math.inf
         while True:
             try:
-                link = await Link.connect(address, port, self._silence)
+                link = await Link.connect(address, port, self._silence, self._key)
                 try:
                     await self._beat(link)
                     log.info("%s: joined node 0 as node %d", self._name, self.nodes.node_rank)
@@ -128,7 +133,7 @@ class Follower:
                 if now - heard >= timeout:
                     raise DraftgateError(
                         f"{whom}, was not reached within start_timeout ({timeout:g} s): {lost}. "
-                        "See that it runs, and check --master-addr and --master-port"
+                        "See that it runs, and check --master-addr, --master-port and the key"
                     ) from lost
                 if now - reminded >= REMINDER_SECONDS:
                     log.info("%s: waiting for %s: %s", self._name, whom, lost)

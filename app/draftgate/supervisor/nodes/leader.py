@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import logging
+import os
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
 
 from draftgate.config.nodes import Nodes
@@ -37,9 +37,9 @@ class _Member:
 
 
 class Leader(Peers):
-    def __init__(self, name: str, nodes: Nodes, silence: float, news: Notifier) -> None:
+    def __init__(self, name: str, nodes: Nodes, key: bytes, silence: float, news: Notifier) -> None:
         """`news` is notified of every word from a follower."""
-        self._news = news
+        self._news, self._key = news, key
         self._name, self._nodes, self._silence = name, nodes, silence
         self._members: dict[int, _Member] = {}
         self._links: set[Link] = set()
@@ -53,19 +53,7 @@ class Leader(Peers):
 
     @contextlib.asynccontextmanager
     async def listening(self, activity: Callable[[], Activity]) -> AsyncIterator[None]:
-        address, port = self._nodes.master_addr, self._nodes.meeting_port
-        try:
-            server = await asyncio.start_server(
-                lambda reader, writer: self._talk(Link(reader, writer, self._silence), activity),
-                address if _is_loopback(address) else None,
-                port,
-                limit=LONGEST_LINE,
-            )
-        except OSError as error:
-            raise DraftgateError(
-                f"cannot listen for the other nodes on port {port}, which is --master-port + 1: "
-                f"{error.strerror}. Give every node another --master-port"
-            ) from error
+        servers = await self._listen(activity)
         try:
             yield
         except DraftgateError as error:
@@ -75,9 +63,30 @@ class Leader(Peers):
             raise
         finally:
             self._run = self._engine = None
-            server.close()
+            for server in servers:
+                server.close()
             for link in self._links:
                 link.close()
+
+    async def _listen(self, activity: Callable[[], Activity]) -> list[asyncio.Server]:
+        def talk(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> Awaitable[None]:
+            return self._talk(Link(reader, writer, self._silence, self._key), activity)
+
+        # The master's name may not lead here yet, as in a new pod, or may lead here through a NAT.
+        address, port = self._nodes.master_addr, self._nodes.meeting_port
+        servers, errors = [], []
+        for host in dict.fromkeys(filter(None, (address, os.environ.get("VLLM_HOST_IP")))):
+            try:
+                servers.append(await asyncio.start_server(talk, host, port, limit=LONGEST_LINE))
+            except OSError as error:
+                errors.append(error)
+        if not servers:
+            raise DraftgateError(
+                f"cannot listen for the other nodes at {address} on port {port}, which is "
+                f"--master-port + 1: {errors[0].strerror}. Give every node another --master-port, "
+                "or if that address is not this node's own, set VLLM_HOST_IP to one that is"
+            )
+        return servers
 
     async def gather(self, model: Model, choice: Choice) -> Fault | None:
         self._wanted, began, timeout = (
@@ -153,6 +162,7 @@ class Leader(Peers):
         member, why = None, "it was turned away"
         self._links.add(link)
         try:
+            await link.greet()
             state = await link.receive(FollowerState)
             member = _Member(state.rank, state)
             while not (answer := self._answer(member, activity)).exit_reason:
@@ -212,10 +222,3 @@ class Leader(Peers):
         if engine := self._engine:
             engine.fail(fault)
             self.end(engine)
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return address == "localhost"

@@ -16,7 +16,7 @@ from draftgate.supervisor.setup import Setup
 # Those that are read for each request.
 LIVE_SETTINGS = (
     *("max_body_bytes", "max_json_depth", "max_json_values", "max_buffered_bytes"),
-    *("max_n", "max_sequences", "shutdown_timeout"),
+    *("max_n", "max_sequences", "shutdown_timeout", "share_prefix_cache"),
 )
 
 

@@ -1,6 +1,7 @@
 """Reading the config file and the keys again, on SIGHUP or by the admin route."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -8,11 +9,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from draftgate.config.keys import Keys
-from draftgate.config.schema import Config
+from draftgate.config.schema import Config, Tenant
 from draftgate.drafters.blocking import admit
 from draftgate.drafters.resolved import ResolvedConfig, resolve_config
 from draftgate.errors import DraftgateError
 from draftgate.supervisor.fleet import Fleet
+from draftgate.supervisor.reload.keys import KeySources
 from draftgate.supervisor.reload.plan import ReloadPlan, compare
 from draftgate.supervisor.reload.report import ModelChange, ReloadOutcome, ReloadReport
 from draftgate.supervisor.reload.step import Disk
@@ -26,7 +28,8 @@ _UNCHANGED = "Nothing was changed: {}"
 
 class Reread(NamedTuple):
     config: Config
-    keys: Keys
+    api_keys: tuple[str, ...]
+    """From `api_key` in a flat file, or from the flag."""
     overruled: tuple[str, ...] = ()
 
 
@@ -45,7 +48,7 @@ class Reloader:
         self.worked = True
         """Of the last reload that has ended."""
         self.on_change: list[Callable[[], None]] = []
-        self._fleet, self._keys, self._read = fleet, keys, read
+        self._fleet, self._read, self.keys = fleet, read, KeySources(keys)
         self._lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -53,6 +56,7 @@ class Reloader:
         """One that comes during a start or a reload is carried out after it."""
 
         async def reload() -> None:
+            await self._read_keys()
             await self._fleet.news.until(lambda: self._fleet.started)
             await self._run(asyncio.get_running_loop().create_future())
 
@@ -66,6 +70,7 @@ class Reloader:
 
     async def reload(self, *, wait: bool) -> ReloadReport:
         """It goes on if the caller leaves. Without `wait`, engines may still be starting."""
+        await self._read_keys()
         self._require_idle()
         begun: asyncio.Future[ReloadReport | ReloadDenied]
         begun = asyncio.get_running_loop().create_future()
@@ -89,14 +94,22 @@ class Reloader:
             message = "The server is starting, stopping or reloading. Try again when that is over."
             raise ReloadDenied("busy", message)
 
+    async def _read_keys(self) -> None:
+        """First of all, and also while another reload runs."""
+        await self.keys.read_files()
+        with contextlib.suppress(DraftgateError):  # The reload itself will say so.
+            if self._read:
+                self.keys.take((await asyncio.to_thread(self._read)).api_keys)
+
     async def _prepare(self) -> tuple[Reread, ResolvedConfig]:
         if self._read is None:
             message = "The server was started with no config file, so there is nothing to reload."
             raise ReloadDenied(
-                "no_config_file", f"{message} Start it with --config, to reload its keys too."
+                "no_config_file", message + " Its key files were read." * bool(self.keys.files)
             )
         try:
             read = await asyncio.to_thread(self._read)
+            self.keys.require_a_guard(read.api_keys)
             resolved = await asyncio.to_thread(resolve_config, read.config)
             admit(resolved, skip_check=self._fleet.skip_check)
         except DraftgateError as error:
@@ -120,7 +133,7 @@ class Reloader:
                 report = self.last = _report(plan, read, "running")
                 begun.set_result(report)
                 with self._fleet.reloading(plan.config):
-                    self._withdraw_access(plan, read.keys)
+                    self._end_capture(plan)
                     await self._apply(await self._at_its_turn(plan, resolved), report)
             except ReloadDenied as error:
                 report.error, report.serving = error.message, "before"
@@ -140,17 +153,20 @@ class Reloader:
             else:
                 log.info("Reload done")
 
-    def _withdraw_access(self, plan: ReloadPlan, keys: Keys) -> None:
-        """New keys and the end of capture hold, whatever becomes of the rest."""
-        self._keys.api.replace(keys.api)
-        self._keys.admin.replace(keys.admin)
+    def _end_capture(self, plan: ReloadPlan) -> None:
+        """That holds, whatever becomes of the rest."""
         fleet = self._fleet
         models = dict(fleet.config.models)
         for step in plan.steps:
             if step.supervisor and not (step.setup and step.setup.resolved.model.capture):
                 name = step.supervisor.name
                 models[name] = models[name].model_copy(update={"capture": None})
-        fleet.commit(fleet.config.model_copy(update={"models": models}), fleet.models)
+        tenants = dict(fleet.config.tenants)
+        for name in (name for name, each in plan.config.tenants.items() if not each.capture):
+            tenants[name] = tenants.get(name, Tenant()).model_copy(update={"capture": False})
+        fleet.commit(
+            fleet.config.model_copy(update={"models": models, "tenants": tenants}), fleet.models
+        )
         self._changed()
 
     async def _at_its_turn(self, plan: ReloadPlan, resolved: ResolvedConfig) -> ReloadPlan:
@@ -180,6 +196,7 @@ class Reloader:
         await (done := Transaction(self._fleet, plan)).run(self._changed)
         if not done.errors:
             report.serving = "file"
+            self.keys.warn_of_keyless(plan.config)
             return
         for each in report.models:
             each.error = done.errors.get(each.name)

@@ -15,7 +15,9 @@ from typing import Any
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from draftgate.engine.tenants.context import visit
 from draftgate.messages.responses import Record, Records
+from draftgate.messages.tenants import stored_id
 
 logger = logging.getLogger("vllm.draftgate")
 
@@ -78,7 +80,7 @@ class _Part:
         self._store, self._part = store, part
 
     def get(self, response_id: str) -> Any:
-        return getattr(self._store.find(response_id), self._part, None)
+        return getattr(self._store.find(_key(response_id)), self._part, None)
 
     __getitem__ = get
 
@@ -88,15 +90,20 @@ class _Part:
     def __setitem__(self, response_id: str, value: Any) -> None:
         setattr(entry := _own.get(), self._part, value)
         if self._part == "response":
-            self._store.save(response_id, entry)
+            self._store.save(_key(response_id), entry)
         elif self._part == "task":
-            self._store.running[response_id] = entry
+            self._store.running[_key(response_id)] = entry
 
     def pop(self, response_id: str, _: None) -> None:
         """A background task has ended."""
-        if self._store.running.get(response_id) is (entry := _own.get()):
-            del self._store.running[response_id]
-            self._store.save(response_id, entry)
+        if self._store.running.get(key := _key(response_id)) is (entry := _own.get()):
+            del self._store.running[key]
+            self._store.save(key, entry)
+
+
+def _key(response_id: str) -> str:
+    """So each tenant has ids of its own."""
+    return stored_id(own.tenant if (own := visit.get()) else "", response_id)
 
 
 class _Pickler(pickle.Pickler):

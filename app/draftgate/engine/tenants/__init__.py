@@ -1,0 +1,1 @@
+"""Keeping tenants apart inside an engine, and counting their tokens."""

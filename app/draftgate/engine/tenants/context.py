@@ -1,0 +1,33 @@
+"""Whose request is being worked on. The gateway says so in headers, on every route."""
+
+import functools
+import hashlib
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Visit:
+    """One HTTP request."""
+
+    tenant: str
+    is_apart: bool
+    shares_caches: bool
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+
+    @property
+    def tag(self) -> str:
+        return _tag(self.tenant)
+
+    @property
+    def has_own_caches(self) -> bool:
+        return self.is_apart and not self.shares_caches
+
+
+visit: ContextVar[Visit | None] = ContextVar("visit", default=None)
+
+
+@functools.cache
+def _tag(tenant: str) -> str:
+    return hashlib.sha256(tenant.encode()).hexdigest()[:16]
