@@ -7,7 +7,7 @@ from typing import Any
 
 from draftgate.config.flags.refused import HARMLESS, REFUSED
 from draftgate.config.nodes import BACKENDS, OTHER_FRONTS
-from draftgate.config.schema import Drafter, Model, Server
+from draftgate.config.schema import CaptureSettings, Drafter, Model, Server, Tenant
 from draftgate.config.vllm.facts import Facts, Value, known
 from draftgate.host.installed import minor_version
 
@@ -28,6 +28,8 @@ def schema() -> dict[str, Any]:
     sections: dict[str, Iterable[str]] = {
         "server": Server.model_fields,
         "model": Model.model_fields,
+        "capture": CaptureSettings.model_fields,
+        "tenant": Tenant.model_fields,
         "drafter": [*Drafter.model_fields, *theirs],
     }
     for name, keys in sections.items():

@@ -6,10 +6,11 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The config file's `models:` and `server:`. Helm sorts keys, so a model that has several
-# drafters must say which one serves.
+# The config file's `models:`, `server:` and `tenants:`. Helm sorts keys, so a model that has
+# several drafters must say which one serves.
 models: {}
 server: {}
+tenants: {}
 # Options under `engine` must be known to a supported vLLM. Name the image's, such as "0.36", to
 # judge by that one. With any other version, they go to the pod unchecked.
 vllmVersion: ""
@@ -27,8 +28,11 @@ startupSeconds: auto        # time allowed for loading; `auto` sums the models' 
 # Existing Secrets. An empty name leaves that one out.
 secrets:
   hubToken: {name: "", key: token}
-  apiKey: {name: "", key: api-key}
+  apiKey: {name: "", key: api-key}          # a key file: a line of `KEY [TENANT]` for each key
   adminKey: {name: "", key: admin-key}
+  peerKey: {name: "", key: peer-key}        # for a model that spans nodes; default: the chart's own
+# Lets an Ingress, a NodePort or a LoadBalancer render with no API key.
+allowAnonymous: false
 
 # Weights and compiled kernels. They last as long as the pod, unless one of the first three is set.
 cache:
@@ -94,6 +98,7 @@ serviceMonitor:
   interval: 15s
   labels: {}
   tlsConfig: {}             # for a server with `ssl_certfile`
+  secret: {name: "", key: key}      # holds the one key that it sends; default: secrets.adminKey
 
 prometheusRule:
   enabled: false
@@ -113,6 +118,7 @@ networkPolicy:
   from:                     # who may connect; add your ingress controller and Prometheus
     - podSelector: {}
   egress: []                # rules for outgoing traffic; none leaves it open
+  betweenNodes: true        # close vLLM's ports of a model that spans nodes, even without `enabled`
 
 # With KEDA, on the number of requests waiting in vLLM's queues.
 autoscaling:

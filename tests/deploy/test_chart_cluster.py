@@ -115,5 +115,9 @@ def test_a_release_with_every_option_installs_upgrades_and_leaves_only_its_data(
     for name in ("leaderworkerset", "inferencepool"):
         cluster.call("PATCH", f"{paths[name]}?fieldValidation=Strict", several[name])
 
+    peer_key = cluster.call("GET", paths["peersecret"])["data"]
+    cluster.helm("serving", "upgrade", "llm", CHART, "--set=gpus=9", values=SEVERAL_NODES)
+    assert cluster.call("GET", paths["peersecret"])["data"] == peer_key
+
     cluster.helm("serving", "uninstall", "llm")
     eventually(lambda: present() == {"data"})

@@ -86,9 +86,11 @@ def test_requests_reach_leaders_only_and_keda_scales_groups():
     }
 
 
-@pytest.mark.parametrize("surge", [1, "10%"])
-def test_vllms_ports_are_open_within_a_group_and_to_nobody_else(surge):
-    documents = render_all(SEVERAL_NODES | {"rollingUpdate": {"maxSurge": surge}})
+@pytest.mark.parametrize(("surge", "enabled"), [(1, True), ("10%", True), (1, False)])
+def test_vllms_ports_are_open_within_a_group_and_to_nobody_else(surge, enabled):
+    policy = SEVERAL_NODES["networkPolicy"] if enabled else {}
+    values = {"rollingUpdate": {"maxSurge": surge}, "networkPolicy": policy}
+    documents = render_all(SEVERAL_NODES | values)
     manifests = dict(documents)
     policies = [each["spec"] for _, each in documents if each["kind"] == "NetworkPolicy"]
     name = manifests["leaderworkerset"]["metadata"]["name"]
@@ -108,7 +110,23 @@ def test_vllms_ports_are_open_within_a_group_and_to_nobody_else(surge):
         for peer in [*pods, manifests["completion"]["metadata"]["labels"], {}]:
             same = pod[f"{GROUP}/group-index"] == peer.get(f"{GROUP}/group-index")
             assert opens_every_port(pod, peer, "ingress", "from") == same
-            assert opens_every_port(pod, peer, "egress", "to") == same
+            assert not enabled or opens_every_port(pod, peer, "egress", "to") == same
+    if not enabled:
+        assert manifests["networkpolicy"]["spec"]["ingress"] == [{"ports": [{"port": "http"}]}]
+        assert all(each["policyTypes"] == ["Ingress"] for each in policies)
+
+
+def test_a_groups_pods_share_a_peer_key_that_is_the_charts_or_the_users():
+    def sources(manifests):
+        variables = (v for t in templates(manifests) for v in t["spec"]["containers"][0]["env"])
+        return [v["valueFrom"]["secretKeyRef"] for v in variables if "PEER" in v["name"]]
+
+    made = render(SEVERAL_NODES)
+    secret = made["peersecret"]
+    assert sources(made) == [{"name": secret["metadata"]["name"], "key": "peer-key"}] * 2
+    assert secret["data"]["peer-key"] != render(SEVERAL_NODES)["peersecret"]["data"]["peer-key"]
+    own = render(SEVERAL_NODES, "--set=secrets.peerKey.name=mine")
+    assert sources(own) == [{"name": "mine", "key": "peer-key"}] * 2 and "peersecret" not in own
 
 
 @pytest.mark.parametrize(

@@ -131,6 +131,7 @@ def test_every_drafter_that_the_gateway_can_select_renders(drafter):
         (with_model(devices=[1]) | {"resources": {"limits": {"amd.com/gpu": "1"}}}, "need 2"),
         ({"models": {"a": "x/a", "b": "x/b"}, "gpus": 1}, "need 2"),
         ({"version": 2}, "/version"),
+        ({"tenants": {"a": {"max_request": 1}}}, "'max_request' not allowed"),
         ({"image": {"repository": "/draftgate"}}, "starts with a slash"),
         (with_model(drafter={"num_speculative_tokens": 3}), "no `model` and no `method`"),
         (with_model(engine={"api-key": "k"}), "engine.api_key is not an engine's"),
@@ -219,15 +220,38 @@ def test_the_ingress_streams_and_takes_the_gateways_largest_body():
     assert int(nginx["proxy-body-size"]) == Server().max_body_bytes
 
 
-def test_keys_come_from_secrets_and_service_links_are_off():
-    manifests = render(EVERYTHING)
-    sources = {v["name"]: v["valueFrom"]["secretKeyRef"] for v in container_of(manifests)["env"]}
-    assert sources == {
-        "HF_TOKEN": {"name": "keys", "key": "token"},
-        "DRAFTGATE_API_KEY": {"name": "keys", "key": "api-key"},
-        "DRAFTGATE_ADMIN_KEY": {"name": "keys", "key": "admin-key"},
-    }
-    assert pod_of(manifests)["enableServiceLinks"] is False
+def test_service_links_are_off():
+    assert pod_of(render(MINIMAL))["enableServiceLinks"] is False
+
+
+@pytest.mark.parametrize(
+    "exposure",
+    [
+        {"ingress": {"enabled": True}},
+        {"service": {"type": "NodePort"}},
+        {"service": {"type": "LoadBalancer"}},
+    ],
+)
+def test_a_server_with_no_key_is_exposed_only_on_request(exposure):
+    for keyless in ({}, {"env": [{"name": "DRAFTGATE_API_KEY", "value": ""}]}):
+        with pytest.raises(Failed, match=r"has no API key.*allowAnonymous"):
+            render(MINIMAL | exposure | keyless)
+    for remedy in (
+        {"allowAnonymous": True},
+        {"secrets": {"apiKey": {"name": "keys"}}},
+        {"env": [{"name": "VLLM_API_KEY", "value": "k"}]},
+    ):
+        assert "service" in render(MINIMAL | exposure | remedy)
+
+
+def test_tenants_and_the_words_for_off_reach_the_gateway():
+    tenants = {"search": {"models": ["qwen"], "max-requests": 4, "capture": False}}
+    off = {"tenants": tenants, "server": {"uds": "off", "ssl_certfile": False}}
+    for word in ("off", "None", False):
+        manifests = render(with_model(capture=word, drafter=word) | off)
+        config = Config.model_validate(config_of(manifests))
+        assert (config.tenants["search"].max_requests, config.models["qwen"].capture) == (4, None)
+        assert container_of(manifests)["livenessProbe"]["httpGet"]["scheme"] == "HTTP"
 
 
 def test_selectors_match_the_server_and_not_the_test_pod():

@@ -25,13 +25,16 @@ from .tools import (
     container_of,
     eventually,
     free_port,
+    pod_of,
     render,
     run,
 )
 
 pytestmark = pytest.mark.deploy
 
-SECRET = {"token": "unused", "api-key": "the-api-key", "admin-key": "the-admin-key"}
+API_KEY = "the-api-key"
+KEY_FILE = f"# Teams\nother-key outsider\n\n{API_KEY} search  # since May\n"
+SECRET = {"token": "unused", "api-key": KEY_FILE, "admin-key": "the-admin-key"}
 RULES = yaml.safe_load((ROOT / "deploy/prometheus/rules.yaml").read_text())
 RECORDS = [rule["record"] for rule in RULES["groups"][0]["rules"]]
 
@@ -48,7 +51,18 @@ class Pod:
 
 
 def variables(container):
-    return {v["name"]: SECRET[v["valueFrom"]["secretKeyRef"]["key"]] for v in container["env"]}
+    env = container["env"]
+    return {v["name"]: v.get("value") or SECRET[v["valueFrom"]["secretKeyRef"]["key"]] for v in env}
+
+
+def with_key_files(manifests, folder):
+    """The server's variables, with its Secrets' volume in `folder`."""
+    container = container_of(manifests)
+    [volume] = [each for each in pod_of(manifests)["volumes"] if "projected" in each]
+    [mount] = [m["mountPath"] for m in container["volumeMounts"] if m["name"] == volume["name"]]
+    for item in (i for each in volume["projected"]["sources"] for i in each["secret"]["items"]):
+        (folder / item["path"]).write_text(SECRET[item["key"]])
+    return {k: v.replace(mount, str(folder)) for k, v in variables(container).items()}
 
 
 def probes(http, container):
@@ -61,7 +75,8 @@ def pod(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pod")
     models = {"tiny": tiny.FIVE["eagle3"].model()}
     server = {"port": free_port(), "log_dir": str(folder)}
-    manifests = render(EVERYTHING | {"accelerator": "cpu", "models": models, "server": server})
+    values = {"accelerator": "cpu", "models": models, "server": server}
+    manifests = render(EVERYTHING | values | {"tenants": {"outsider": {"models": []}}})
     container = container_of(manifests)
     for name, text in manifests["configmap"]["data"].items():
         (folder / name).write_text(text)
@@ -73,7 +88,9 @@ def pod(tmp_path_factory):
     command += [places.get(word, word) for word in container["args"]]
     address = f"http://127.0.0.1:{container['ports'][0]['containerPort']}"
     with (
-        background(folder / "log", *command, env=environment(**variables(container))) as gateway,
+        background(
+            folder / "log", *command, env=environment(**with_key_files(manifests, folder))
+        ) as gateway,
         httpx.Client(base_url=address, timeout=120) as http,
     ):
         while_loading = eventually(lambda: probes(http, container), gateway)
@@ -87,7 +104,7 @@ def traffic(pod):
 
     def ask():
         request = {"prompt": "a", "max_tokens": 100, "temperature": 0}
-        headers = {"Authorization": f"Bearer {SECRET['api-key']}"}
+        headers = {"Authorization": f"Bearer {API_KEY}"}
         while not stop.is_set():
             pod.http.post("/v1/completions", json=request, headers=headers).raise_for_status()
 
@@ -108,9 +125,13 @@ def prometheus(pod, traffic, tmp_path_factory):
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     config["scrape_configs"][0]["static_configs"] = [{"targets": targets}]
     service = pod.manifests["service"]["metadata"]
+    [endpoint] = pod.manifests["servicemonitor"]["spec"]["endpoints"]
+    authorization = {"credentials": SECRET[endpoint["authorization"]["credentials"]["key"]]}
+    config["scrape_configs"][0]["authorization"] = authorization
     monitored = {
         "job_name": service["name"],
-        "metrics_path": pod.manifests["servicemonitor"]["spec"]["endpoints"][0]["path"],
+        "metrics_path": endpoint["path"],
+        "authorization": authorization,
         "static_configs": [{"targets": targets, "labels": {"namespace": service["namespace"]}}],
     }
     config["scrape_configs"].append(monitored)
@@ -205,7 +226,8 @@ def test_the_pool_points_its_picker_at_the_series_that_it_reads(pod):
 
 
 def test_our_series_pass_promtools_lint(pod, prometheus):
-    lines = pod.http.get("/metrics").text.splitlines(keepends=True)
+    headers = {"Authorization": f"Bearer {SECRET['admin-key']}"}
+    lines = pod.http.get("/metrics", headers=headers).text.splitlines(keepends=True)
     ours = "".join(line for line in lines if re.match(r"(# \w+ )?draftgate_", line))
     assert "draftgate_accepted_tokens_total{" in ours
     assert run("promtool", "check", "metrics", input=ours) == ""
@@ -216,7 +238,7 @@ def test_the_status_page_shows_live_figures_and_loads_nothing_else(pod, traffic,
     page.on("request", lambda request: asked.add(request.url.removeprefix(pod.address)))
     page.on("console", lambda message: complaints.append(message.text))
     page.goto(pod.address)
-    page.get_by_label("API key").fill(SECRET["api-key"])
+    page.get_by_label("API key").fill(API_KEY)
     page.get_by_role("button").click()
     expect(page.locator("h2")).to_have_text("tiny")
     expect(page.locator(".state")).to_have_text("ready")

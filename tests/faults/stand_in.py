@@ -142,7 +142,9 @@ async def generate(request):
         return described(request, type=request.content_type, size=len(await request.read()))
     body = await request.json()
     if request.path == "/v1/responses" and "request_id" in body:
-        stored.append((stored_id(request, body["request_id"]), b"x" * body.get("stored_size", 1)))
+        adapter = body["model"] if body["model"] in adapters else ""
+        data = b"x" * body.get("stored_size", 1)
+        stored.append((stored_id(request, body["request_id"]), data, adapter))
     # As in vLLM, an answer that only waits for its reader is finished.
     holds = "size" not in body
     state["unfinished_requests"] += holds
@@ -157,7 +159,10 @@ def stored_id(request, response_id):
 
 
 def described(request, **more):
-    return web.json_response({"model": names[0], "target": request.raw_path} | more)
+    ours = {k: v for k, v in request.headers.items() if k.startswith("x-draftgate-")}
+    return web.json_response(
+        {"model": names[0], "target": request.raw_path, "headers": ours} | more
+    )
 
 
 async def abilities(request):
@@ -200,7 +205,7 @@ async def change_adapter(request):
 
 
 async def find_response(request):
-    if stored_id(request, request.match_info["id"]) not in dict(stored):
+    if stored_id(request, request.match_info["id"]) not in [each[0] for each in stored]:
         raise web.HTTPNotFound
     return described(request)
 

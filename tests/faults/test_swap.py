@@ -141,7 +141,9 @@ def test_a_length_changes_live_among_the_candidates_and_survives_a_restart(gatew
 
 def test_a_failed_model_can_be_started_with_another_drafter():
     drafters = {"broken": {"method": "ngram", "engine": {"fail_if": "/"}}}
-    with serve(models={"a/b": model(drafters=drafters), "other": model()}) as gateway:
+    models = {"a/b": model(drafters=drafters), "other": model()}
+    with serve(models=models, wait="listening") as gateway:
+        wait_for(lambda: gateway.http.get("/health").is_success)
         assert gateway.change("a/b", drafter="broken").status_code == 502
         assert gateway.model("a/b")["state"] == "failed"
         assert gateway.change("a/b", drafter="none").status_code == 200

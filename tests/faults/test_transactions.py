@@ -210,3 +210,31 @@ def test_a_restart_that_the_host_blocks_can_be_left_and_a_drafter_cannot_pass_fo
             )
         )
         assert gateway.reload({"models": {"m": model()}}).is_success and ask(gateway).is_success
+
+
+@pytest.mark.parametrize("room", ["1GB", 0])
+def test_a_loaded_adapter_comes_back_as_it_was_or_is_reported_lost(entry, tmp_path, room):
+    with serve(models={"m": entry}, server={"max_rollback_bytes": room}) as gateway:
+        assert load(gateway, "x", checkpoint(tmp_path / "x", "old")).is_success
+        checkpoint(tmp_path / "x", "new")
+        failed = gateway.reload({"models": {"m": entry | model(engine={"fail_if": "/"})}})
+        assert code(failed) == (502, "reload_failed")
+        serving = gateway.admin("/admin/models", "GET").json()["last_reload"]["serving"]
+        if room:
+            assert (serving, who(gateway, "x")["adapter"]) == ("before", "old")
+        else:
+            assert serving == "neither" and "'x' did not come back" in failed.text
+            assert code(ask(gateway, model="x")) == (404, "model_not_found")
+            assert gateway.admin("/v1/unload_lora_adapter", json={"lora_name": "x"}).is_success
+            assert "come back" not in str(gateway.model()["warnings"])
+
+
+def test_a_response_is_continued_by_the_adapter_that_made_it(entry):
+    def continued():
+        return ask(gateway, "/v1/responses", previous_response_id="r", act="who")
+
+    with serve(models={"m": entry}) as gateway:
+        assert ask(gateway, "/v1/responses", model="sql", request_id="r").is_success
+        assert continued().json()["adapter"] == "old"
+        assert gateway.admin("/v1/unload_lora_adapter", json={"lora_name": "sql"}).is_success
+        assert code(continued()) == (404, "model_not_found")

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness import serve, wait_for
-from tests.harness.mode import AS_ON_A_GPU
+from tests.harness import serve, site, wait_for
+from tests.harness.mode import AS_ON_A_GPU, ON_A_GPU
+from tests.real.cycle import KEEP_ASYNC
 from tests.tiny import FIVE, Pair, checkpoint, greedy_text
 from tests.tiny.adapters import stuttering_adapter
 from tests.tiny.weights import MARGIN
@@ -124,6 +125,10 @@ def test_an_evicted_adapter_whose_files_have_gone_fails_alone(gateway, folder):
             body = {"model": "gone", "prompt": "abc " * 40, "stream": stream}
             answer = gateway.http.post("/v1/completions", json=body)
             assert "changed or gone" in answer.text and "choices" not in answer.text
+        for background in (False, True):
+            body = {"model": "gone", "input": "abc", "stream": True, "background": background}
+            last = gateway.http.post("/v1/responses", json=body).text.split("\n\n")[-2]
+            assert last.startswith("event: error") and "changed or gone" in last
         assert beside.result() == greedy_text("abc", TOKENS)
     (folder / "away").rename(folder / "gone")
     assert gateway.text("abc " * 40, 3, model="gone") == "bbb"
@@ -164,6 +169,13 @@ def test_a_swap_keeps_stored_responses_sleep_and_each_seeds_text(gateway, seen):
     first = respond().json()
     going_on = respond(previous_response_id=first["id"]).json()["usage"]["input_tokens"]
     events = respond(background=True, stream=True, request_id="resp_streamed").text
+    assert gateway.http.get(f"/v1/responses/{first['id']}?stream=true").status_code == 400
+    endless = {"background": True, "stream": True, "max_output_tokens": 400, "request_id": "r"}
+    with gateway.http.stream("POST", "/v1/responses", json={"input": "Hi", **endless}) as running:
+        assert gateway.http.post("/v1/responses/r/cancel").json()["status"] == "cancelled"
+        assert b"was cancelled" in running.read()[-400:]
+    by_adapter = respond(model="stutter").json()["id"]
+    assert respond(previous_response_id=by_adapter).json()["model"] == "stutter"
     assert respond(background=True, request_id="resp_later").json()["status"] == "queued"
     assert gateway.change("tiny", drafter="none").is_success
     assert stored(first["id"]).json() == first
@@ -172,18 +184,31 @@ def test_a_swap_keeps_stored_responses_sleep_and_each_seeds_text(gateway, seen):
     assert respond(previous_response_id=first["id"]).json()["usage"]["input_tokens"] == going_on
     assert sampled(gateway) == seen["sampled"] or AS_ON_A_GPU
 
-    [warning] = [each for each in gateway.model()["warnings"] if "did not come back" in each]
-    assert "'twice'" in warning and "twice" not in gateway.http.get("/v1/models").text
-    assert gateway.admin("/v1/unload_lora_adapter", json={"lora_name": "twice"}).is_success
+    assert gateway.text("abc", 2, model="twice") == "dd"  # From the copy.
 
     assert gateway.admin("/sleep", level=0).is_success
-    gateway.engine_core().kill()
-    wait_for(
-        lambda: (view := gateway.model())["restarts"]["crash"] and view["state"] == "ready", 600
-    )
-    assert gateway.model()["sleeping"]
-    assert gateway.admin("/wake_up").is_success
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(respond, stream=True)
+        wait_for(lambda: gateway.metrics().get("draftgate_requests_in_flight"))
+        gateway.engine_core().kill()
+        wait_for(
+            lambda: (view := gateway.model())["restarts"]["crash"] and view["state"] == "ready", 600
+        )
+        assert gateway.model()["sleeping"]
+        assert gateway.admin("/wake_up").is_success
+        assert "event: error" not in waiting.result().text
     assert stored(first["id"]).json() == first
+
+
+def test_rejected_drafts_do_not_count_towards_min_tokens_under_async_scheduling(tmp_path, vllm):
+    model, stop = FIVE["eagle3"].model(candidate_lengths=[0, 1, 3]), ord("0")
+    env = {} if ON_A_GPU else site(tmp_path, KEEP_ASYNC)
+    with serve({"models": {"tiny": model}}, env=env, vllm=vllm) as gateway:
+        for length in (3, 1, 0):
+            at_length(gateway, length)
+            for least in (3, 9, 14):
+                ends = {"min_tokens": least, "stop_token_ids": [stop], "logit_bias": {stop: 100}}
+                assert gateway.complete("hello", **ends)["usage"]["completion_tokens"] == least + 1
 
 
 @pytest.mark.latest_only

@@ -134,7 +134,8 @@ def test_the_contract_has_every_name_of_vllms_that_the_source_reads():
         "engine/length/*.py",
         "engine/hidden_states.py",
         "engine/adapters.py",
-        "engine/responses.py",
+        "engine/response_streams.py",
+        "engine/tenants/[afru]*.py",
         *patches,
     )
     modules = {n.asname or n.name for n in source if isinstance(n, ast.alias)} - {"example"}

@@ -63,8 +63,10 @@ class Recorder:
         self._thread.join(patience)
 
     def _work(self) -> None:
-        with self._noting_failure():
+        try:
             self._files.prepare()
+        except OSError as error:
+            self._note(error)
         while sample := self._next():
             try:
                 self._keep(sample)
@@ -91,27 +93,23 @@ class Recorder:
         def hash_user(user: str) -> str:
             return users.hash_of(user, users.own_key(Path(self.settings.dir)))
 
-        with self._noting_failure():
-            keeps = self.settings.keep_unstored
+        keeps = self.settings.keep_unstored
+        try:
             if line := records.to_line(self._name, sample, hash_user, keep_unstored=keeps):
                 self._files.append(line)
-                self.captured += 1
-        self.dropped["disk_error"] += bool(self.error)
-
-    @contextlib.contextmanager
-    def _noting_failure(self) -> Iterator[None]:
-        try:
-            yield
+                self.captured, self.error = self.captured + 1, None
         except OSError as error:
-            cause = (
-                f"cannot write to {self.settings.dir}: {error.strerror}. Samples are dropped "
-                "until the folder is writable and has room"
-            )
-            if cause != self.error:
-                log.error("%s: capture %s", self._name, cause)
-            self.error = cause
-        else:
-            self.error = None
+            self._note(error)
+            self.dropped["disk_error"] += 1
+
+    def _note(self, error: OSError) -> None:
+        cause = (
+            f"cannot write to {self.settings.dir}: {error.strerror}. Samples are dropped "
+            "until the folder is writable and has room"
+        )
+        if cause != self.error:
+            log.error("%s: capture %s", self._name, cause)
+        self.error = cause
 
 
 Recorders = dict[str, Recorder]

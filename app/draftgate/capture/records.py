@@ -69,8 +69,8 @@ def head_of(line: bytes) -> Head | None:
     if not (found := _HEAD.match(line)):
         return None
     try:
-        time, tenant, user = (each and each.decode() for each in found.groups())
-        return Head(datetime.fromisoformat(time).timestamp(), Owner(tenant, user))
+        owner = Owner(*(each.decode() if each else None for each in found.groups()[1:]))
+        return Head(datetime.fromisoformat(found[1].decode()).timestamp(), owner)
     except ValueError:
         return None
 

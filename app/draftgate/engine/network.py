@@ -44,4 +44,4 @@ def _listener(host: str, port: int) -> int:
 
 def _listen(host: str, port: int) -> int:
     family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-    return socket.create_server(address, family=family).detach()  # type: ignore[arg-type]
+    return socket.create_server(address, family=family).detach()

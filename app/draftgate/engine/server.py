@@ -19,6 +19,7 @@ from draftgate.engine.options import arguments_for
 from draftgate.engine.patches import hooks
 from draftgate.engine.patches.apply import apply
 from draftgate.engine.patches.table import PATCHES
+from draftgate.engine.response_streams import end_streams
 from draftgate.engine.stats import EngineCounters
 from draftgate.engine.tenants.apart import mark_requests
 from draftgate.engine.tenants.media import restrict_media
@@ -72,6 +73,7 @@ async def serve(launch: Launch, options: dict[str, Any]) -> None:
         )
         control = await control_routes(engine, counters, lengths, abilities, store)
         control.include_router(state_routes(app.state.openai_serving_models, store))
+        apply("response_streams", end_streams, app)
         _serve_tenants(engine, app, counters)
         if not apply("control_routes", mount_first, app, control):
             raise DraftgateError("draftgate cannot add its routes to this vLLM's app")

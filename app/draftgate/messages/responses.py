@@ -14,6 +14,8 @@ _OVERHEAD = 400
 class Record(NamedTuple):
     id: str
     data: bytes
+    adapter: str = ""
+    """The one that made it, if any."""
 
     @property
     def size(self) -> int:

@@ -69,6 +69,11 @@ class Setup:
     def spans_hosts(self) -> bool:
         return bool(nodes_in(self.choice.plan.engine)) or "ray" in map(str, self.options.values())
 
+    def room_for_copies(self, limit: int) -> int:
+        """Beside those of its own files. A copy here would be of no use to other hosts."""
+        taken = sum(file.copy.size for file in (self.files or {}).values() if file.copy)
+        return 0 if self.spans_hosts else limit - taken
+
     @property
     def adapters(self) -> dict[str, object]:
         """For each configured adapter, a value that changes when it does."""

@@ -7,7 +7,6 @@ models:
       nnodes: 2
       tensor_parallel_size: 16      # over both nodes, so each pod gets 8 GPUs
 cache: {hostPath: /var/cache/draftgate}
-networkPolicy: {enabled: true}      # vLLM's ports between the nodes have no authentication
 
 # For RDMA. The names are those that your device plugin and Multus were set up with, and the
 # nodes' container runtime must not limit locked memory.

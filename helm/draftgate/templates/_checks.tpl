@@ -40,6 +40,8 @@
 {{- fail "server.ssl_cert_reqs is 2, but probes have no client certificate. Check clients at the ingress or in a mesh" }}
 {{- end }}
 
+{{- include "draftgate.checkKeys" $ }}
+
 {{- if gt (list .cache.persistent .cache.existingClaim .cache.hostPath | compact | len) 1 }}
 {{- fail "set only one of cache.persistent, cache.existingClaim and cache.hostPath" }}
 {{- end }}
@@ -100,7 +102,7 @@
 {{- end }}
 {{- end }}
 {{- end }}
-{{- if kindIs "string" $model.drafter }}
+{{- if and (kindIs "string" $model.drafter) (include "draftgate.path" $model.drafter) }}
 {{- $choices := concat $declared (splitList " " "mtp gemma4_mtp eagle3 dflash dspark ngram suffix draft_model none") | uniq }}
 {{- $spellings := concat $choices (list "native_mtp" "eagle_3" "n_gram") | join "\n" | lower | replace "-" "_" | splitList "\n" }}
 {{- if not (has ($model.drafter | trim | lower | replace "-" "_") $spellings) }}

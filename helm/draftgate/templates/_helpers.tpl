@@ -60,17 +60,25 @@ metadata:
 {{- toJson $tidy }}
 {{- end }}
 
+{{/* Takes a value where a path may stand. Empty if that is off. */}}
+{{- define "draftgate.path" -}}
+{{ if and . (not (has (toString . | trim | lower) (list "none" "off" "no" "false" "null"))) }}{{ . }}{{ end }}
+{{- end }}
+
 {{/* As JSON: the server settings that the manifests depend on, with the gateway's defaults. */}}
 {{- define "draftgate.server" -}}
 {{- $server := dict "host" "0.0.0.0" "port" 8000 "shutdown_timeout" 30 "max_body_bytes" 67108864 }}
 {{- range $key, $value := include "draftgate.snakeKeys" .Values.server | fromJson }}
 {{- if not (kindIs "invalid" $value) }}{{ $_ := set $server $key $value }}{{ end }}
 {{- end }}
+{{- range $key := list "uds" "ssl_certfile" }}{{ $_ := include "draftgate.path" (get $server $key) | set $server $key }}{{ end }}
 {{- set $server "scheme" (empty $server.ssl_certfile | ternary "http" "https") | toJson }}
 {{- end }}
 
 {{- define "draftgate.config" -}}
-{{ dict "server" (.Values.server | default dict) "models" .Values.models | toYaml }}
+{{- $config := dict "server" (.Values.server | default dict) "models" .Values.models }}
+{{- with .Values.tenants }}{{ $_ := set $config "tenants" . }}{{ end }}
+{{- toYaml $config }}
 {{- end }}
 
 {{- define "draftgate.startupSeconds" -}}

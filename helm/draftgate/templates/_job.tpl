@@ -8,7 +8,7 @@
 {{/* Takes a model's settings. Empty without capture. */}}
 {{- define "draftgate.captureFolder" -}}
 {{- $capture := (include "draftgate.snakeKeys" . | fromJson).capture | default "" }}
-{{- kindIs "map" $capture | ternary (include "draftgate.snakeKeys" $capture | fromJson).dir $capture }}
+{{- kindIs "map" $capture | ternary (include "draftgate.snakeKeys" $capture | fromJson).dir $capture | include "draftgate.path" }}
 {{- end }}
 
 {{/* As JSON: its `model`, `prompts` and `out`. */}}

@@ -14,6 +14,12 @@
 {{ if gt (include "draftgate.nodeCount" . | int) 1 }}true{{ end }}
 {{- end }}
 
+{{/* Empty unless vLLM's ports between the nodes get a policy. */}}
+{{- define "draftgate.guardsNodes" -}}
+{{- $policy := .Values.networkPolicy }}
+{{- if or $policy.enabled (ne (toString $policy.betweenNodes) "false") }}{{ include "draftgate.spansNodes" . }}{{ end }}
+{{- end }}
+
 {{/* Not the Service's name, as its controller makes a Service too. Pods' names grow from it. */}}
 {{- define "draftgate.groupsName" -}}
 {{- $name := include "draftgate.fullname" . }}

@@ -42,6 +42,9 @@ spec:
   containers:
     - name: draftgate
       {{- include "draftgate.containerSettings" . | nindent 6 }}
+        {{- if include "draftgate.keyVolume" . }}
+        - {name: draftgate-keys, mountPath: /etc/draftgate-keys, readOnly: true}
+        {{- end }}
       args:
         {{- $args := list "--config" "/etc/draftgate/config.yaml" "--host" $server.host "--port" (int $server.port | toString) }}
         {{- if $spans }}
@@ -50,8 +53,7 @@ spec:
         {{- toYaml $args | nindent 8 }}
       env:
         {{- include "draftgate.secretVariable" (list "HF_TOKEN" .Values.secrets.hubToken) | nindent 8 }}
-        {{- include "draftgate.secretVariable" (list "DRAFTGATE_API_KEY" .Values.secrets.apiKey) | nindent 8 }}
-        {{- include "draftgate.secretVariable" (list "DRAFTGATE_ADMIN_KEY" .Values.secrets.adminKey) | nindent 8 }}
+        {{- include "draftgate.keyVariables" . | nindent 8 }}
         {{- if and $spans (not (contains `"name":"VLLM_HOST_IP"` (toJson .Values.env))) }}
         - name: VLLM_HOST_IP
           valueFrom:
@@ -85,6 +87,7 @@ spec:
     {{- end }}
   volumes:
     {{- include "draftgate.volumes" (list . true) | nindent 4 }}
+    {{- include "draftgate.keyVolume" . | nindent 4 }}
 {{- end }}
 {{- end }}
 
@@ -111,6 +114,7 @@ securityContext:
   {{- toYaml $context | nindent 2 }}
 {{- end }}
 
+{{/* It ends with the list of mounts, so that a caller can add to that. */}}
 {{- define "draftgate.containerSettings" -}}
 image: {{ include "draftgate.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}

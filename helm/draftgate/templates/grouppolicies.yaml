@@ -1,5 +1,6 @@
 {{- /* vLLM's ports between nodes are drawn at random, and have no authentication. */}}
-{{- if and .Values.networkPolicy.enabled (include "draftgate.spansNodes" .) }}
+{{- if include "draftgate.guardsNodes" . }}
+{{- $egress := and .Values.networkPolicy.enabled .Values.networkPolicy.egress }}
 {{- $groups := include "draftgate.mostReplicas" . | int }}
 {{- $surge := .Values.rollingUpdate.maxSurge | default 0 | toString }}
 {{- $surge = hasSuffix "%" $surge | ternary (divf (mul $groups (trimSuffix "%" $surge)) 100 | ceil) $surge }}
@@ -12,10 +13,10 @@ kind: NetworkPolicy
 {{ include "draftgate.metadata" (list $ (dict "suffix" (printf "-group-%d" $index))) }}
 spec:
   podSelector: {{ $selector }}
-  policyTypes: [Ingress{{ if $.Values.networkPolicy.egress }}, Egress{{ end }}]
+  policyTypes: [Ingress{{ if $egress }}, Egress{{ end }}]
   ingress:
     - from: [{podSelector: {{ $selector }}}]
-  {{- if $.Values.networkPolicy.egress }}
+  {{- if $egress }}
   egress:
     - to: [{podSelector: {{ $selector }}}]
   {{- end }}

@@ -11,6 +11,12 @@ spec:
       path: /metrics
       scheme: {{ (include "draftgate.server" . | fromJson).scheme }}
       interval: {{ .Values.serviceMonitor.interval }}
+      {{- $secret := .Values.serviceMonitor.secret | default dict }}
+      {{- $secret = empty $secret.name | ternary .Values.secrets.adminKey $secret }}
+      {{- if $secret.name }}
+      authorization:
+        credentials: {name: {{ quote $secret.name }}, key: {{ quote $secret.key }}}
+      {{- end }}
       {{- with .Values.serviceMonitor.tlsConfig }}
       tlsConfig:
         {{- toYaml . | nindent 8 }}

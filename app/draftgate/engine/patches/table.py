@@ -133,6 +133,12 @@ PATCHES = (
         keeps_apart=True,
     ),
     Patch(
+        "response_streams",
+        "vllm.entrypoints.openai.responses.serving",
+        "Ends the stream of a response that failed or was cancelled with an error event.",
+        "such a stream breaks off, or never ends",
+    ),
+    Patch(
         "tenant_requests",
         "vllm.v1.engine.input_processor",
         "Salts the prefix cache by tenant, and marks each request as its tenant's.",
@@ -275,6 +281,14 @@ PATCHES = (
         f"{_REFUSED}, and an answer can run past the end that `min_tokens` allows",
         _V032,
         on_import=processors.apply_to_drafts,
+    ),
+    Patch(
+        "min_tokens_async",
+        "vllm.v1.worker.gpu_input_batch",
+        "Under async scheduling, counts only accepted drafts towards `min_tokens`.",
+        "an answer can end before `min_tokens` beside a drafter",
+        _V032,
+        on_import=processors.count_accepted,
     ),
     Patch(
         "logit_processors_allowed",

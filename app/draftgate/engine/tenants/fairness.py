@@ -1,7 +1,7 @@
 """Gives tenants turns in vLLM's own queue of waiting sequences.
 
 Each sequence gets the number of a round: its tenant's next, and no earlier than the round that is
-being served. The queue is kept in that order, so one tenant's backlog delays another by one sequence.
+being served. The queue is kept in that order, so a tenant's backlog delays another by one sequence.
 """
 
 import functools

@@ -41,11 +41,13 @@ class ResponseStore:
     def __init__(self, limit: int) -> None:
         self.records = Records(limit)
         self.running: dict[str, _Entry] = {}
+        self._models: Any = None
 
     def attach(self, app: Any) -> bool:
         serving = getattr(app.state, "openai_serving_responses", None)
         if not (serving and serving.enable_store):
             return False
+        self._models = serving.models
         parts = {"response_store": "response", "msg_store": "messages", "event_store": "events"}
         for name, part in (*parts.items(), ("background_tasks", "task")):
             getattr(serving, name)
@@ -70,7 +72,8 @@ class ResponseStore:
     def save(self, response_id: str, entry: _Entry) -> None:
         with io.BytesIO() as data:
             _Pickler(data).dump((entry.response, entry.messages, entry.events and entry.events[0]))
-            self.records.add(Record(response_id, data.getvalue()))
+            adapter = "" if self._models.is_base_model(name := entry.response.model) else name
+            self.records.add(Record(response_id, data.getvalue(), adapter))
 
 
 class _Part:
@@ -98,6 +101,8 @@ class _Part:
         """A background task has ended."""
         if self._store.running.get(key := _key(response_id)) is (entry := _own.get()):
             del self._store.running[key]
+            if entry.response.status in _UNFINISHED:
+                entry.response.status = "failed"
             self._store.save(key, entry)
 
 

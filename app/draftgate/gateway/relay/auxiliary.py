@@ -1,5 +1,6 @@
 """The relayed routes that run no model: stored responses, information and control."""
 
+import asyncio
 import contextlib
 import json
 from collections.abc import Awaitable, Callable
@@ -21,6 +22,7 @@ from draftgate.gateway.relay.routes import SLEEP_PATHS, RouteClass
 from draftgate.messages.launch import LOAD_ADAPTER, UNLOAD_ADAPTER
 from draftgate.supervisor.admission.gate import Moved
 from draftgate.supervisor.engine.process import EngineProcess
+from draftgate.supervisor.kept.adapters import Load
 from draftgate.supervisor.model import Supervisor
 
 
@@ -69,9 +71,7 @@ class AuxiliaryRelay(Relay):
         fleet, route, asked = self._fleet, self._rule, routing.asked_model(scope)
         caller = caller_of(scope)
         if not asked and route.kind is RouteClass.STORED:
-            return routing.find_holder(
-                fleet, caller, scope["path_params"]["response_id"]
-            ).supervisor
+            return routing.find_holder(fleet, caller, scope["path_params"]["response_id"])
         if not asked and route.kind is RouteClass.PAGE:
             engines = {
                 name: each.status.engine for name, each in fleet.models.items() if caller.sees(name)
@@ -99,7 +99,8 @@ class AdapterRelay(AuxiliaryRelay):
             supervisor = self._owner(name, scope)
             scope["state"]["model"] = supervisor.name
             if not loads and name in supervisor.kept.adapters.lost:
-                self._note(supervisor, name, None)
+                supervisor.kept.adapters.note(name, None)
+                self._fleet.index_names()
                 said = f"Success: LoRA adapter '{name}' removed successfully."
                 return await exchange.answer(scope, PlainTextResponse(said))
             call = self._adapter_call(supervisor, name, request if loads else None)
@@ -120,22 +121,26 @@ class AdapterRelay(AuxiliaryRelay):
     def _adapter_call(
         self, supervisor: Supervisor, name: str, request: dict[str, Any] | None
     ) -> Call:
+        adapters, load = supervisor.kept.adapters, None
+
         async def prepare(engine: EngineProcess) -> None:
+            nonlocal load
             routes.require(engine, self._rule, supervisor.name)
             if request:  # It may have been an alias.
                 await engine.client.answer_to(supervisor.name, name, is_adapter=True)
-            elif name in supervisor.kept.adapters.lost:
+                load = await asyncio.to_thread(Load, request)
+            elif name in adapters.lost:
                 raise Moved
 
         async def succeeded(engine: EngineProcess) -> None:
-            self._note(supervisor, name, request)
-            supervisor.kept.adapters.cards = await engine.client.cards()
+            adapters.note(name, load)
+            self._fleet.index_names()
+            adapters.cards = await engine.client.cards()
+            if load and (setup := supervisor.status.setup):
+                room = setup.room_for_copies(self._fleet.launcher.settings.max_rollback_bytes)
+                await asyncio.to_thread(load.copy, room - adapters.copied_bytes)
 
         return Call("POST", self._route, prepare, succeeded, outlives_client=True, urgent=True)
-
-    def _note(self, supervisor: Supervisor, name: str, request: dict[str, Any] | None) -> None:
-        supervisor.kept.adapters.note(name, request)
-        self._fleet.index_names()
 
 
 def relay_for(path: str) -> type[Relay]:

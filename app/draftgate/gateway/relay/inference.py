@@ -109,14 +109,15 @@ class Relay:
                 break
             except Moved:
                 await routing.await_move(self._fleet, to)
-        if exchange.status == 200 and (recorder := self._recorders.get(supervisor.name)):
-            # As the rules are now: a reload may have ended that since the request came.
-            if self._fleet.config.tenants.get(caller.tenant, caller.rules).capture:
-                recorder.offer(self._route, to.name if to.is_adapter else None, caller.tenant, body)
+        # As the rules are now: a reload may have ended capture since the request came.
+        rules = self._fleet.config.tenants.get(caller.tenant, caller.rules)
+        recorder = self._recorders.get(supervisor.name)
+        if recorder and rules.capture and exchange.status == 200:
+            recorder.offer(self._route, to.name if to.is_adapter else None, caller.tenant, body)
 
     def _destination(self, caller: Caller, asked: object, peek: Peek) -> Destination:
         if asked is None and isinstance(earlier := peek.previous_response_id, str):
-            return routing.find_holder(self._fleet, caller, earlier)
+            return routing.find_author(self._fleet, caller, earlier)
         to = routing.find_model(self._fleet, caller, asked)
         if to.is_adapter and not peek.model and self._rule.kind is RouteClass.FORM:
             message = "Name an adapter in the form's `model`, and not in the URL."
@@ -124,6 +125,9 @@ class Relay:
         return to
 
     async def _prepare(self, to: Destination, engine: EngineProcess) -> None:
+        if self._route == RESPONSES:
+            # vLLM answers before it has computed anything, and a swap could then not try again.
+            await to.supervisor.kept.sleep.until_awake(engine.client)
         if not self._fleet.names.still_leads(to):
             raise Moved
         routes.require(engine, self._rule, to.supervisor.name)

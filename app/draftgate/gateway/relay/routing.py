@@ -13,6 +13,7 @@ from draftgate.gateway.errors import ApiError, unavailable
 from draftgate.gateway.http.caller import Caller
 from draftgate.messages.tenants import stored_id
 from draftgate.supervisor.fleet import Fleet
+from draftgate.supervisor.model import Supervisor
 from draftgate.supervisor.names import Destination
 
 
@@ -66,17 +67,29 @@ def asked_model(scope: Scope) -> str | None:
     return dict(parse_qsl(query.decode("latin-1"))).get("model") if query else None
 
 
-def find_holder(fleet: Fleet, caller: Caller, response_id: str) -> Destination:
+def find_holder(fleet: Fleet, caller: Caller, response_id: str) -> Supervisor:
     own, key = list(filter(caller.sees, fleet.models)), stored_id(caller.tenant, response_id)
     for name in own:
         if fleet.models[name].kept.responses.records.get(key) or len(own) == 1:
-            return fleet.names.served[name]
+            return fleet.models[name]
     raise ApiError(
         404,
         "response_not_found",
         "No model holds that response. They are stored with VLLM_ENABLE_RESPONSES_API_STORE=1 in "
         "the model's `env`, and the oldest go at its max_stored_bytes.",
     )
+
+
+def find_author(fleet: Fleet, caller: Caller, response_id: str) -> Destination:
+    """The model or the adapter that made a stored response."""
+    holder = find_holder(fleet, caller, response_id)
+    record = holder.kept.responses.records.get(stored_id(caller.tenant, response_id))
+    adapter = record.adapter if record else ""
+    found = fleet.names.served.get(adapter or holder.name)
+    if found and found.supervisor is holder and found.is_adapter == bool(adapter):
+        return found
+    message = f"'{adapter or holder.name}' made that response, and has gone. Give a `model`."
+    raise ApiError(404, "model_not_found", message, param="model")
 
 
 def with_model(body: bytes, name: str) -> bytes:

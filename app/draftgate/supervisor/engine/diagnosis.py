@@ -165,6 +165,10 @@ def _advice(fault: Fault, target: str, choice: Choice, findings: list[Finding]) 
     speculation, kind = choice.plan.speculation, fault.report and fault.report.kind
     if fault.bad_config or fault.by_host or fault.reason == "stall":
         return None  # These name their own remedy.
+    if "TemplateSyntaxError" in fault.cause:
+        template = str(choice.plan.engine.get("chat_template", ""))
+        where = template if template and "{" not in template else "the chat template"
+        return f"Mend {where}, which is not valid Jinja."
     checkpoint = speculation and speculation.vllm_config.get("model")
     # transformers blames the network for a mistyped name, where the check has the hub's answer.
     if kind == "not_found" or any(name in fault.cause for name in (target, checkpoint) if name):

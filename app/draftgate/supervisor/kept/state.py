@@ -5,12 +5,14 @@ from typing import Any
 from draftgate.supervisor.engine.client import EngineClient
 from draftgate.supervisor.kept.adapters import Adapters
 from draftgate.supervisor.kept.responses import StoredResponses
+from draftgate.waiting import Notifier
 
 
 class Sleep:
     def __init__(self) -> None:
         self._calls: list[str] = []
         """Since the engine was last wide awake."""
+        self._woken = Notifier()
 
     def __bool__(self) -> bool:
         return bool(self._calls)
@@ -19,6 +21,11 @@ class Sleep:
         self._calls = [*(call for call in self._calls if call != target), target]
         if await client.stats.refresh(5) and (stats := client.stats.value) and not stats.sleeping:
             self._calls = []
+            self._woken.notify()
+
+    async def until_awake(self, client: EngineClient) -> None:
+        while self and (stats := client.stats.value) and stats.sleeping:
+            await self._woken.changed(timeout=5)  # In case `note` got no answer.
 
     async def restore(self, client: EngineClient) -> list[str]:
         for target in self._calls:

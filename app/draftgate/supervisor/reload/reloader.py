@@ -143,7 +143,8 @@ class Reloader:
                 log.exception("The reload was cut short")
             finally:
                 if not report.serving:
-                    report.error = "It was cut short. The server's log says why."
+                    why = "is shutting down" if self._fleet.draining else "has logged why"
+                    report.error = f"It was cut short. The server {why}."
                 self.worked = report.error is None
                 report.outcome = "done" if self.worked else "failed"
                 if not begun.done():

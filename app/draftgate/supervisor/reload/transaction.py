@@ -21,6 +21,7 @@ class Transaction:
         self.unrestored: dict[str, str] = {}
         """By model, why the state before it does not either."""
         self._before = {each: each.status for each in fleet.models.values()}
+        self._lost_before = {each: set(each.kept.adapters.lost) for each in self._before}
         self._added: dict[str, Supervisor] = {}
         self._changed: list[Step] = []
         self._parked = [step for step in self._steps("stop", "swap") if self._is_in_the_way(step)]
@@ -99,13 +100,16 @@ class Transaction:
         )
         await asyncio.gather(*map(self._put_back, self._changed))
         for step in self._steps("swap", "stop"):
-            before, now = self._before[_supervisor(step)], _supervisor(step).status
+            supervisor = _supervisor(step)
+            before, now = self._before[supervisor], supervisor.status
             if before.is_up and not (now.engine and _serves_alike(now.setup, before.setup)):
                 serving = f"the drafter '{now.drafter}'" if now.engine else "nothing"
-                self.unrestored[_supervisor(step).name] = (
+                self.unrestored[supervisor.name] = (
                     f"{serving} serves now, since it did not come back as it was: "
                     f"{now.last_error or 'its files were replaced, and no copy was kept'}"
                 )
+            elif supervisor.kept.adapters.lost.keys() - self._lost_before[supervisor]:
+                self.unrestored[supervisor.name] = "; ".join(supervisor.kept.adapters.warnings)
 
     async def _put_back(self, step: Step) -> None:
         supervisor = _supervisor(step)

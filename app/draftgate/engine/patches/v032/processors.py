@@ -13,6 +13,26 @@ from draftgate.engine.patches.replacing import replaced
 _NEEDED = ("logit_processors", "logit_processors_drafts")
 
 
+class _Known:
+    """A request's output, whose length leaves out the placeholders at its end."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens
+
+    def __len__(self) -> int:
+        count = len(self._tokens)
+        while count and self._tokens[count - 1] == -1:
+            count -= 1
+        return count
+
+
+class _CountsKnown:
+    min_toks: dict[int, Any]
+
+    def add_request(self, params: Any, prompt: Any, output: list[int]) -> Any:
+        return super().add_request(params, prompt, _Known(output))  # type: ignore[misc]
+
+
 def lift_refusal(module: ModuleType) -> None:
     refuse = module.SamplingParams._validate_spec_decode
 
@@ -29,7 +49,9 @@ def lift_refusal(module: ModuleType) -> None:
 
 def build_all(module: ModuleType) -> None:
     """They then apply to the token after the drafts, which the plain sampler draws."""
-    build, kinds = module.build_logitsprocs, module.BUILTIN_LOGITS_PROCESSORS
+    build, theirs = module.build_logitsprocs, module.MinTokensLogitsProcessor
+    ours = type(theirs.__name__, (_CountsKnown, theirs), {})
+    kinds = [ours if kind is theirs else kind for kind in module.BUILTIN_LOGITS_PROCESSORS]
 
     @functools.wraps(build)
     def build_logitsprocs(config: Any, device: Any, pin: bool, pools: bool, own: Any = ()) -> Any:
@@ -38,6 +60,29 @@ def build_all(module: ModuleType) -> None:
         return module.LogitsProcessors(kind(config, device, pin) for kind in kinds)
 
     module.build_logitsprocs = build_logitsprocs  # type: ignore[attr-defined]
+
+
+def count_accepted(module: ModuleType) -> None:
+    """The last step's tokens are placeholders at first, and as many as if all drafts had passed."""
+    kind = module.InputBatch
+    describe, fill_in = kind._make_sampling_metadata, kind.update_async_output_token_ids
+
+    def waiting(batch: Any) -> list[Any]:
+        processors: list[Any] = list(batch.logitsprocs.all)
+        return [each for each in processors if isinstance(each, _CountsKnown) and each.min_toks]
+
+    def describe_with_outputs(self: Any) -> Any:
+        is_needed = self.logitsprocs_need_output_token_ids or bool(waiting(self))
+        with replaced(self, "logitsprocs_need_output_token_ids", is_needed):
+            return describe(self)
+
+    def fill_in_and_count(self: Any) -> None:
+        fill_in(self)
+        for least in waiting(self):
+            least.update_state(None)
+
+    kind._make_sampling_metadata = describe_with_outputs
+    kind.update_async_output_token_ids = fill_in_and_count
 
 
 def apply_to_drafts(module: ModuleType) -> None:
