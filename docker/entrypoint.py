@@ -8,7 +8,7 @@ from pathlib import Path
 import aiter_kernels
 
 PID_FILE = Path(tempfile.gettempdir(), "draftgate.pid")
-COMMANDS = ("serve", "check", "tune", "train", "verify", "recipes")
+COMMANDS = ("serve", "check", "tune", "train", "verify", "recipes", "forget")
 
 
 def drop_closed_path_entries() -> None:

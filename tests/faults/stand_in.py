@@ -265,6 +265,7 @@ app.router.add_route("*", "/{_:load|sleep|wake_up|reset_prefix_cache}", control)
 app.router.add_post("/v1/{_:(un)?load}_lora_adapter", change_adapter)
 app.router.add_route("*", "/v1/responses/{id}{_:(/cancel)?}", find_response)
 app.router.add_post("/{route:.*}", generate)
+app.router.add_get("/{route:.*}", control)
 web.run_app(
     app,
     path=launch["socket"],

@@ -33,9 +33,12 @@ def model(**settings):
     return {"model": TARGET, **tucked(settings)}
 
 
-def serve(*args, models=None, server=None, env=None, wait="ready", verify=True, **settings):
+def serve(
+    *args, models=None, server=None, tenants=None, env=None, wait="ready", verify=True, **settings
+):
     """A gateway before stand-in engines. `settings` are those of its one model, `m`."""
     config = {"server": server or {}, "models": models or {"m": model(**settings)}}
+    config |= {"tenants": tenants} if tenants else {}
     # aiohttp reads the system's certificates on import: a third of what a stand-in's start costs.
     if "TEST_RUN_FOLDER" in os.environ:  # A benchmark's gateway must be as a user's.
         env = {"SSL_CERT_FILE": os.devnull, **(env or {})}
@@ -55,9 +58,9 @@ def raw(gateway, request):
     return connection
 
 
-def post(body, missing=0):
-    body = json.dumps(body).encode()
-    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
+def post(body, missing=0, key=None):
+    body, key = json.dumps(body).encode(), f"X-Api-Key: {key}\r\n".encode() if key else b""
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n" + key + b"Content-Length: %d\r\n\r\n"
     return head % (len(body) + missing) + body
 
 

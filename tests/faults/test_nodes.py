@@ -171,12 +171,27 @@ def test_a_serving_group_turns_strays_away_and_notices_nothing():
         engines = leader.engines()
         with socket.create_connection(("127.0.0.1", flags[-1] + 1), 10) as stray:
             stray.sendall(b"GET / HTTP/1.1\r\n\r\n")
-            assert stray.recv(1) == b""
+            # A random word, and nothing of the group's.
+            assert stray.makefile("rb").read().split()[1:] == [b"refused"]
         with node(flags, 1) as twin, node(flags, 1, "--seed", 7) as other:
             assert (twin.process.wait(30), other.process.wait(30)) == (2, 2)
             assert "two nodes have --node-rank 1" in twin.log
             assert "differ in engine.seed" in other.log
         assert leader.engines() == engines
+
+
+def test_a_node_needs_the_groups_key_and_one_with_another_changes_nothing():
+    with group() as (leader, _, flags):
+        engines = leader.engines()
+        with node(flags, 1, env={"DRAFTGATE_PEER_KEY": "another"}) as stranger:
+            wait_for(lambda: "another DRAFTGATE_PEER_KEY" in stranger.log)
+            assert stranger.engines() == []
+        unset = {"DRAFTGATE_PEER_KEY": ""}
+        with serve(*flags, "--node-rank", 1, env=unset, wait=None, **settings()) as keyless:
+            assert keyless.process.wait(30) == 2
+            assert "needs DRAFTGATE_PEER_KEY" in keyless.log
+        assert leader.engines() == engines and ask(leader).is_success
+        assert "test-peer-key" not in json.dumps(ask(leader, act="echo").json())
 
 
 def test_a_swap_or_a_reload_reaches_the_followers_or_is_refused_with_the_remedy():

@@ -40,7 +40,8 @@ def test_each_class_needs_its_key(gateway):
         headers = {"Authorization": f"Bearer {key}"}
         return gateway.http.request(method, f"{path}?model=m", headers=headers).status_code
 
-    assert [status(method, "/ping", "wrong") for method in ("GET", "POST")] == [200, 200]
+    wrong = {"Authorization": "Bearer wrong"}
+    assert all(gateway.http.request(m, "/ping", headers=wrong).is_success for m in ("GET", "POST"))
     assert [status("GET", "/load", key) for key in ("wrong", "k")] == [401, 200]
     for path in (*CONTROL_PATHS, "/sleep/", "/sleep%0A"):
         assert [status("POST", path, key) for key in ("wrong", "k")] == [401, 403], path

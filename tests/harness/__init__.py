@@ -49,6 +49,16 @@ def environment(vllm=OLDEST, **extra):
     return env | own | extra | {"PYTHONPATH": os.pathsep.join(dict.fromkeys(filter(None, paths)))}
 
 
+def key_file(folder, *tenants):
+    """For `env`: a key for each, which `key_of` sends."""
+    (file := folder / "keys").write_text("".join(f"{name}-secret {name}\n" for name in tenants))
+    return {"DRAFTGATE_API_KEY_FILE": str(file)}
+
+
+def key_of(tenant):
+    return {"Authorization": f"Bearer {tenant}-secret"}
+
+
 def site(folder, code):
     """For `env`: code that runs first in each of the server's processes."""
     (folder / "test_site.py").write_text(code)

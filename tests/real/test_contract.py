@@ -22,8 +22,7 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def found(vllm):
-    wanted = {"DRAFTGATE_SUFFIX_SELECTIVE": "1", "TORCHDYNAMO_DISABLE": "1"}
-    found = probe("contract_probe", vllm, **wanted)
+    found = probe("contract_probe", vllm, TORCHDYNAMO_DISABLE="1")
     assert found["version"].startswith(vllm.release)
     return found
 

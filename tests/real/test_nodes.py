@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.harness import is_alive, node_flags, serve, wait_for
@@ -11,11 +12,7 @@ from tests.tiny import FIVE, greedy_text
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
-LOOPBACK = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-}
+UNBOUND = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +21,8 @@ def nodes():
     flags = (*node_flags(), "--tensor-parallel-size", 2)
     follows = ("--node-rank", 1, "--headless")
     with (
-        serve(config, *flags, *follows, env=LOOPBACK, wait="listening") as follower,
-        serve(config, *flags, "--node-rank", 0, env=LOOPBACK | FORKED_WORKERS) as leader,
+        serve(config, *flags, *follows, env=UNBOUND, wait="listening") as follower,
+        serve(config, *flags, "--node-rank", 0, env=UNBOUND | FORKED_WORKERS) as leader,
     ):
         yield leader, follower
 
@@ -55,6 +52,16 @@ def test_auto_gives_the_text_of_one_node_with_a_worker_on_each(nodes):
     assert texts == [greedy_text(prompt, 60) for prompt in "abcd"]
     wait_for(lambda: follower.http.get("/health").is_success)
     assert follower.http.post("/v1/completions", json={"prompt": "a"}).status_code == 503
+
+
+def test_every_port_listens_on_the_nodes_address_alone(nodes):
+    processes = [
+        p for node in nodes for p in (psutil.Process(node.process.pid), *node.descendants())
+    ]
+    sockets = [each for p in processes if is_alive(p) for each in p.net_connections("tcp")]
+    listening = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert len(listening) > 5
+    assert [each for each in listening if not each.ip.endswith("127.0.0.1")] == []
 
 
 @pytest.mark.parametrize("length", [0, 1, 3])

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from draftgate.capture.files import CaptureFiles
 from draftgate.capture.recorder import Recorder
-from draftgate.capture.records import CHAT, COMPLETIONS, MESSAGES, RESPONSES, to_line
+from draftgate.capture.records import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Sample, to_line
 from draftgate.cli.inputs import Inputs
 from draftgate.config.load import load
 from draftgate.config.schema import CaptureSettings
@@ -28,8 +28,9 @@ from draftgate.prompts.sample import load_sample
 RECORDED = Path(__file__).with_name("data") / "captured_v1.jsonl"
 
 
-def line(route=COMPLETIONS, served="m", adapter=None, **body):
-    return to_line(served, adapter, route, json.dumps(body).encode())
+def line(route=COMPLETIONS, served="m", adapter=None, keep_unstored=False, **body):
+    sample = Sample(route, adapter, "search", 86400, json.dumps(body).encode())
+    return to_line(served, sample, lambda _: "hashed", keep_unstored=keep_unstored)
 
 
 def folder_of(tmp_path, *lines):
@@ -38,10 +39,13 @@ def folder_of(tmp_path, *lines):
 
 
 def test_a_line_is_an_openai_batch_request_with_a_version():
-    record = json.loads(line(prompt="naïve\n", max_tokens=5, stream=True))
+    record = json.loads(line(prompt="naïve\n", max_tokens=5, stream=True, user="u"))
     assert record.pop("custom_id")
     assert record == {
-        "draftgate_capture": 1,
+        "draftgate_capture": 2,
+        "time": "1970-01-02T00:00:00+00:00",
+        "tenant": "search",
+        "user": "hashed",
         "served_model": "m",
         "adapter": None,
         "method": "POST",
@@ -77,9 +81,20 @@ def test_a_url_loses_its_login_and_a_users_words_do_not():
     assert json.loads(line(CHAT, messages=turns(closed)))["body"] == {"messages": turns(opened)}
 
 
+@pytest.mark.parametrize("query", ["X-Amz-Signature=SECRET&a=1", "sv=1&sig=SECRET", "token=SECRET"])
+def test_a_signed_query_is_kept_nowhere_and_a_plain_one_stays_in_text(query):
+    def turns(tail):
+        link, plain = f"https://files.example/a.png{tail}", "https://shop.example/?page=2"
+        parts = [{"image_url": {"url": link}}, {"text": f'See "{link}" and\n{plain}.'}]
+        return [{"role": "user", "content": parts}]
+
+    assert json.loads(line(CHAT, messages=turns(f"?{query}")))["body"] == {"messages": turns("")}
+
+
 @pytest.mark.parametrize("store", [False, "false", 0, "no"])
 def test_a_request_that_asks_not_to_be_stored_is_not(store):
     assert line(prompt="a", store=store) is None
+    assert line(prompt="a", store=store, keep_unstored=True)
     assert line(prompt="a", store=True) and line(prompt="a", store=None)
 
 
@@ -131,8 +146,8 @@ def test_on_a_hung_disk_samples_are_dropped_and_counted_and_nothing_waits(tmp_pa
     recorder.start()
     body = json.dumps({"prompt": "x" * (2**20 - 14)}).encode()
     for _ in range(40):
-        recorder.offer(COMPLETIONS, None, body)
-    recorder.offer(COMPLETIONS, None, body * 3)
+        recorder.offer(COMPLETIONS, None, "", body)
+    recorder.offer(COMPLETIONS, None, "", body * 3)
     assert recorder.dropped == {"slow_disk": 8, "disk_error": 0, "too_large": 1, "unreadable": 0}
     hung.set()
     recorder.stop(30)
@@ -143,7 +158,7 @@ def test_a_body_that_cannot_be_read_does_not_end_capture(tmp_path):
     recorder = Recorder("m", CaptureSettings(dir=str(tmp_path)))
     recorder.start()
     for body in (b"[]", b'{"prompt": "a"}'):
-        recorder.offer(COMPLETIONS, None, body)
+        recorder.offer(COMPLETIONS, None, "", body)
     recorder.stop(30)
     assert (recorder.dropped["unreadable"], recorder.captured) == (1, 1)
 
@@ -180,7 +195,7 @@ def test_about_the_share_is_kept(tmp_path):
     recorder = Recorder("m", CaptureSettings(dir=str(tmp_path), share=0.25))
     recorder.start()
     for _ in range(1000):
-        recorder.offer(COMPLETIONS, None, b'{"prompt": "a"}')
+        recorder.offer(COMPLETIONS, None, "", b'{"prompt": "a"}')
     recorder.stop(30)
     assert 200 < recorder.captured == load_sample(tmp_path).total < 300
 
@@ -222,14 +237,14 @@ def test_the_first_format_replays_with_its_own_settings():
 def test_a_record_that_cannot_be_used_is_skipped_and_counted(tmp_path):
     good = line(prompt="good")
     lines = [good, line(prompt=[1, 2]), line(prompt="a", adapter="gone"), b"[]\n", b"\r\n"]
-    lines += [good.replace(b'capture":1', b'capture":2'), line(CHAT, messages="x"), good[:-9]]
+    lines += [good.replace(b'capture":2', b'capture":3'), line(CHAT, messages="x"), good[:-9]]
     sample = load_sample(folder_of(tmp_path, b"\xef\xbb\xbf", *lines))
     assert ([prompt.content for prompt in sample.prompts], sample.total) == (["good"], 1)
     for words in ("Skipped 6 ", "2 cut off", "1 with token ids", "1 for a LoRA", "1 in a newer"):
         assert words in sample.notes[0]
 
 
-@given(st.integers(0, 400))
+@given(st.integers(0, 700))
 def test_a_cut_at_any_byte_loses_that_line_only(tmp_path, cut):
     lines = [line(prompt=f"é {number}") for number in range(4)]
     data = lines[0] + b"".join(lines[1:])[:cut]

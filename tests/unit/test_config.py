@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftgate.config.dump import to_yaml
-from draftgate.config.keys import load_keys
 from draftgate.config.load import load
-from draftgate.config.schema import CaptureSettings, Drafter, Model, Server
+from draftgate.config.schema import CaptureSettings, Drafter, Model, Server, Tenant
 from draftgate.errors import ConfigError
 from tests.harness import ROOT
 
@@ -219,21 +218,10 @@ def test_a_line_that_cannot_be_honoured_is_refused_by_name(line, message):
         load(shlex.split(line), {})
 
 
-def test_keys_come_from_a_file_as_saved_and_never_silently_from_an_empty_one(tmp_path):
-    file = tmp_path / "keys"
-    file.write_bytes(b"\xef\xbb\xbfone\r\n\r\ntwo \r\n")
-    keys = load_keys((), {"DRAFTGATE_API_KEY_FILE": str(file), "VLLM_API_KEY": "three"})
-    assert [keys.api.accepts(k) for k in (b"one", b"two", b"three", b"")] == [1, 1, 0, 0]
-    assert not keys.admin
-    file.write_text("\n")
-    with pytest.raises(ConfigError, match="is empty"):
-        load_keys((), {"DRAFTGATE_ADMIN_KEY_FILE": str(file)})
-
-
 def test_every_setting_is_in_the_manual():
     manual = (ROOT / "docs/configuration.md").read_text()
     settings = [*Server.model_fields, *Model.model_fields, *Drafter.model_fields]
-    settings += CaptureSettings.model_fields
+    settings += [*CaptureSettings.model_fields, *Tenant.model_fields]
     assert [name for name in settings if f"`{name}`" not in manual] == []
 
 

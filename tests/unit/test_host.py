@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from draftgate.config.keys import KeyRing, Keys
+from draftgate.config.keys import load_keys
 from draftgate.config.vllm import versions
 from draftgate.engine import cpu
 from draftgate.gateway import run
@@ -90,5 +90,5 @@ def test_only_a_vllm_that_is_not_supported_gets_a_warning(version, supported):
 def test_listening_beyond_loopback_with_no_key_warns(caplog, host, keys, warned):
     sock = SimpleNamespace(family=socket.AF_INET, getsockname=lambda: (host, 8000))
     with caplog.at_level(logging.WARNING):
-        run._announce(sock, "", Keys(api=KeyRing(keys)))
+        run._announce(sock, "", load_keys(keys, {}))
     assert ("no API key" in caplog.text) == warned

@@ -149,7 +149,7 @@ def test_the_contract_has_every_name_of_vllms_that_the_source_reads():
     unlisted = {
         name for name in read - ours - listed - {*NOT_VLLMS.split(), None} if name[:2] != "__"
     }
-    assert len(read & listed) > 100 and unlisted == set()
+    assert len(read & listed) > 100 and not unlisted, " ".join(sorted(unlisted))
 
 
 def test_the_facts_the_image_the_lock_and_the_docs_follow_the_two_lists():
