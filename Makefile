@@ -4,7 +4,7 @@ export PYTHON ?= python3
 # One queue of files, the longest first. Tests in one file share engines.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup run rigs test test-all test-gpu test-slow test-latest test-package test-deploy lint bench bench-auto bench-train soak fuzz facts
+.PHONY: setup run rigs test test-all test-gpu test-slow test-latest test-package test-deploy lint bench bench-auto bench-tenants bench-train soak fuzz facts
 
 setup: .venv/installed
 
@@ -58,6 +58,9 @@ bench: setup
 	$(BIN)/python -m benchmarks.prompt_files
 	$(BIN)/python -m benchmarks.api_process
 	$(BIN)/python -m benchmarks.serving
+
+bench-tenants: setup
+	$(BIN)/python -m benchmarks.tenants $(ARGS)
 
 bench-auto: setup
 	$(BIN)/python benchmarks/controller.py

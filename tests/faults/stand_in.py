@@ -263,9 +263,9 @@ app.router.add_get("/metrics", metrics)
 app.router.add_get("/draftgate/abilities", abilities)
 app.router.add_route("*", "/{_:load|sleep|wake_up|reset_prefix_cache}", control)
 app.router.add_post("/v1/{_:(un)?load}_lora_adapter", change_adapter)
-app.router.add_route("*", "/v1/responses/{id}{_:(/cancel)?}", find_response)
+app.router.add_route("*", "/v1/responses/{id:(?!render)[^/]+}{_:(/cancel)?}", find_response)
 app.router.add_post("/{route:.*}", generate)
-app.router.add_get("/{route:.*}", control)
+app.router.add_get("/{route:(?!v1/models).*}", control)
 web.run_app(
     app,
     path=launch["socket"],

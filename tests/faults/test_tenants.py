@@ -105,7 +105,7 @@ def test_the_gateways_own_routes_name_no_model_that_the_caller_may_not_use(gatew
             url = re.sub(r"\{.*\}", name, path)
             return gateway.http.get(url, params={"model": name}, headers=headers)
 
-        assert "hidden" not in (missing := get("no-such-model")).text, path
+        assert "hidden-" not in (missing := get("no-such-model")).text, path
         assert get("hidden-model").status_code == missing.status_code, path
 
 

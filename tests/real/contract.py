@@ -133,7 +133,11 @@ ROWS = [
     (f"{V2}.async_utils:AsyncOutput", "model_runner_output", ALL),
     (f"{V2}.async_utils:AsyncKVChecksumOutput", "output", since("0.36")),
     (f"{V2}.spec_decode.suffix.speculator", "SuffixSpeculator", LATER),
-    (f"{V2}.spec_decode.suffix.speculator:SuffixSpeculator", "on_requests_finished", LATER),
+    (
+        f"{V2}.spec_decode.suffix.speculator:SuffixSpeculator",
+        "add_request on_requests_finished reset_state",
+        LATER,
+    ),
     ("model_executor.layers.attention:Attention", "kv_sharing_target_layer_name", ALL),
     (f"{V2}.input_batch:InputBatch", "idx_mapping_np expanded_idx_mapping", V032),
     (f"{V2}.spec_decode.rejection_sampler", "RejectionSampler compute_topk_scores", V032),
@@ -150,7 +154,8 @@ ROWS = [
     ("v1.worker.gpu_model_runner:AsyncGPUModelRunnerOutput", "_model_runner_output", V032),
     (
         "v1.worker.gpu_input_batch:InputBatch",
-        "sampling_metadata update_async_output_token_ids",
+        """sampling_metadata update_async_output_token_ids _make_sampling_metadata
+        logitsprocs_need_output_token_ids""",
         V032,
     ),
     ("v1.spec_decode.eagle:EagleProposer", "prepare_next_token_ids_padded model", V032),
@@ -185,7 +190,11 @@ ROWS = [
     (PROCESSORS, "build_logitsprocs BUILTIN_LOGITS_PROCESSORS LogitsProcessors", V032),
     (f"{PROCESSORS}.builtin:LogitBiasLogitsProcessor", "biases apply", V032),
     (f"{PROCESSORS}.builtin:MinPLogitsProcessor", "min_p min_p_count", V032),
-    (f"{PROCESSORS}.builtin:MinTokensLogitsProcessor", "min_toks apply_with_spec_decode", V032),
+    (
+        f"{PROCESSORS}.builtin:MinTokensLogitsProcessor",
+        "min_toks add_request update_state apply_with_spec_decode",
+        V032,
+    ),
     ("sampling_params", "SamplingParams BeamSearchParams", ALL),
     ("sampling_params:SamplingParams", "_validate_spec_decode logit_bias", V032),
     ("sampling_params:BeamSearchParams", "configure_logprobs", LATER),
@@ -215,6 +224,23 @@ ROWS = [
         ALL,
     ),
     ("entrypoints.openai.responses.protocol:ResponsesResponse", "status", ALL),
+    ("entrypoints.openai.models.serving:OpenAIServingModels", "is_base_model", ALL),
+    (
+        "entrypoints.openai.responses.serving:OpenAIServingResponses",
+        """models create_error_response retrieve_responses responses_stream_generator
+        responses_background_stream_generator""",
+        ALL,
+    ),
+    # Tenants
+    ("v1.engine.async_llm:AsyncLLM", "input_processor", ALL),
+    ("v1.engine.input_processor:InputProcessor", "assign_request_id", ALL),
+    ("v1.engine:EngineCoreRequest", "request_id cache_salt mm_features", ALL),
+    ("multimodal.inputs:MultiModalFeatureSpec", "identifier mm_hash", ALL),
+    ("multimodal.processing.inputs:ProcessorInputs", "get_mm_hashes", ALL),
+    ("v1.engine.output_processor:OutputProcessor", "request_states", ALL),
+    ("v1.engine.output_processor:RequestState", "request_index prompt_len", ALL),
+    ("v1.engine:EngineCoreOutput", "new_token_ids pooling_output", ALL),
+    ("connections:HTTPConnection", "get_bytes async_get_bytes get_async_client", ALL),
     # Hidden states
     (EXAMPLE, "ExampleHiddenStatesConnector extract_from_kv_cache", ALL),
     (
@@ -232,5 +258,6 @@ NOT_VLLMS = """all any arguments args bind contiguous diff exception exc_info fu
     SuffixDecodingCache cached_requests evict_cached_response start_request amax clamp clone
     cumprod dtype log masked_fill_ named_children sum tolist max_position_embeddings rope_parameters
     build_middleware_stack middleware_stack state openai_serving_responses dump getvalue reset
-    warning"""
+    warning draftgate_round draftgate_shared draftgate_visit hexdigest model_dump
+    wait"""
 """Of torch, pydantic, transformers, arctic-inference, the standard library, or our own."""

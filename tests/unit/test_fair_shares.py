@@ -38,6 +38,22 @@ def test_a_backlog_keeps_its_order_and_delays_a_newcomer_by_one_sequence(events)
         ]
 
 
+def test_newcomers_go_first_in_their_order_and_two_backlogs_take_turns():
+    def add(names):
+        for name in names:
+            insert_in_turn(queue, SimpleNamespace(tenant=name), name)
+
+    queue = Queue()
+    add("a" * 50)
+    early = [queue.popleft() for _ in range(50)][-1]
+    add("aaaaa")
+    queue.popleft()
+    add("bcbbb")
+    queue.appendleft(early)  # As vLLM puts back one that it has preempted.
+    add("d")
+    assert "".join(each.tenant for each in queue) == "abcdabababa"
+
+
 @given(st.lists(st.tuples(tenants, st.integers(1, 2000)), max_size=60))
 def test_buffers_stay_within_their_limit_and_a_small_newcomer_always_fits(requests):
     buffers, ended, accounts = Buffers(8000), [], []

@@ -1,7 +1,7 @@
 """Gives tenants turns in vLLM's own queue of waiting sequences.
 
 Each sequence gets the number of a round: its tenant's next, and no earlier than the round that is
-being served. The queue is kept in that order, so a tenant's backlog delays another by one sequence.
+being served. The queue is kept in that order, so a tenant with nothing waiting passes any backlog.
 """
 
 import functools
@@ -25,11 +25,10 @@ def take_turns(module: ModuleType) -> None:
 
 
 def insert_in_turn(queue: Any, request: Any, tenant: str) -> None:
-    if not (queue and hasattr(queue, "draftgate_rounds")):
-        queue.draftgate_rounds = {}
-    rounds: dict[str, int] = queue.draftgate_rounds
-    serving = _round(queue[0]) if queue else 0
-    request.draftgate_round = rounds[tenant] = max(serving, rounds.get(tenant, -1) + 1)
+    rounds: dict[str | None, int] = vars(queue).setdefault("draftgate_rounds", {None: 0})
+    # Under None is the round being served. It never goes back, as a preempted sequence does.
+    rounds[None] = max(rounds[None], _round(queue[0]) - 1) if queue else max(rounds.values())
+    request.draftgate_round = rounds[tenant] = max(rounds[None], rounds.get(tenant, -1) + 1)
     if not queue or _round(queue[-1]) <= rounds[tenant]:
         queue.append(request)
     else:
