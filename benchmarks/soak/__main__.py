@@ -75,9 +75,11 @@ def main() -> None:
     began, failed = time.monotonic(), []
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|", flush=True)
     while waiting:
-        with serve() as server:
+        with serve(has_keys := known[waiting[0]].has_keys) as server:
             kills = 0
-            while waiting and (kills := kills + known[waiting[0]].kills) <= MOST_KILLS:
+            while waiting and known[waiting[0]].has_keys == has_keys:
+                if (kills := kills + known[waiting[0]].kills) > MOST_KILLS:
+                    break
                 name = waiting.pop(0)
                 if not passes(server, name, known[name]):
                     failed.append(name)

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import resource
 import socket
 import time
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ from benchmarks.soak.outcomes import (
 from benchmarks.soak.server import Server
 from draftgate.config import schema
 from draftgate.gateway.body import json_limits
+from tests import harness
 
 LIMITS = schema.Server()
 FULL = "503 buffers_full"
@@ -129,6 +131,36 @@ def most_sequences(server: Server) -> str:
     with _send(server, question(0, prompt=prompts, n=128, temperature=1, max_tokens=16)):
         time.sleep(1)
     return "the sender left after 1 s"
+
+
+def greedy_tenant(server: Server) -> str:
+    """It fills the engine's queue, the model's and the buffers, and then loses its key."""
+    gateway, key = server.gateway, "X-Api-Key: heavy-secret"
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+    def outcome() -> str:
+        return ask(gateway.http, question(0), harness.key_of("heavy"))
+
+    with contextlib.ExitStack() as stack:
+        many = question(0, prompt=["abc"] * 8, n=128, temperature=1, max_tokens=200)
+        for number in range(schema.Model.model_fields["max_queued_requests"].default + 50):
+            stack.enter_context(_send(server, many if number < 4 else question(number), key))
+        tally = EngineCounters([outcome()])
+        time.sleep(10)
+    harness.wait_for(lambda: gateway.model()["requests_in_flight"] < 2, 60)
+    head = f"POST {ROUTE} HTTP/1.1\r\nHost: x\r\n{key}\r\nContent-Length: {UPLOAD_BYTES}\r\n\r\n"
+    with contextlib.ExitStack() as stack:
+        for _ in range(UPLOADS):
+            (connection := stack.enter_context(server.connect())).sendall(head.encode())
+            with contextlib.suppress(ConnectionError):
+                for _ in range(UPLOAD_BYTES // _PIECE):
+                    connection.sendall(b" " * _PIECE)
+        large = question(1, padding="x" * UPLOAD_BYTES)
+        tally[ask(gateway.http, large, harness.key_of("bystander"))] += 1
+    harness.key_file(server.temporary.parent, "bystander")
+    harness.wait_for(lambda: outcome() == "401 invalid_api_key", 10)
+    assert tally == {"503 queue_full": 1, RIGHT: 1}, tally
+    return "it got 503 once the queue was full, and 401 in the end; the other's 62 MB were answered"
 
 
 def unread_answers(server: Server) -> str:

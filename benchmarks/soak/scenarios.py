@@ -24,6 +24,8 @@ class Scenario:
     """Engines that die of it. A stream under way then ends with an error event."""
     refuses: bool = False
     """Whether the bystander and the probe may be refused for want of descriptors."""
+    has_keys: bool = False
+    """Whether it and the bystander are two tenants."""
     seconds: float = 240
     """After this the gateway counts as hung."""
 
@@ -58,4 +60,5 @@ def scenarios(minutes: float) -> dict[str, Scenario]:
         "uploads-chunked": Scenario(partial(clients.uploads, chunked=True), buffers),
         "unread-answers": Scenario(clients.unread_answers, buffers),
         "uploads-restart": Scenario(clients.uploads_in_a_restart, buffers, kills=1),
+        "tenants": Scenario(clients.greedy_tenant, buffers, has_keys=True),
     }

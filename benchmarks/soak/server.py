@@ -49,7 +49,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve() -> Iterator[Server]:
+def serve(has_keys: bool) -> Iterator[Server]:
     engine = {**tiny.ENGINE, "max_num_seqs": BATCH, "middleware": ["benchmarks.soak.traps.Traps"]}
     model = {"model": str(tiny.checkpoint("target")), "drafter": DRAFTER, "engine": engine}
     paths = [harness.environment().get("PYTHONPATH"), str(harness.ROOT)]
@@ -57,9 +57,11 @@ def serve() -> Iterator[Server]:
         pipe, temporary = Path(folder, "output"), Path(folder, "tmp")
         os.mkfifo(pipe)
         temporary.mkdir()
+        env = {"TMPDIR": str(temporary), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        env |= harness.key_file(Path(folder), "heavy", "bystander") if has_keys else {}
         with harness.serve(
             {"models": {"m": {**model, "env": ONE_THREAD}}},
-            env={"TMPDIR": str(temporary), "PYTHONPATH": os.pathsep.join(filter(None, paths))},
+            env=env,
             command=("sh", "-c", 'exec "$@" >"$0" 2>&1', str(pipe), *harness.COMMAND),
             wait=None,
         ) as gateway:

@@ -13,6 +13,7 @@ import httpx
 from benchmarks import memory
 from benchmarks.soak.outcomes import EngineCounters, ask, question
 from benchmarks.soak.server import Server
+from tests.harness import key_of
 
 LIVE = "200"
 _PAUSE = 0.05
@@ -45,7 +46,7 @@ def watch(server: Server, seen: Seen) -> Iterator[None]:
             time.sleep(_PAUSE)
 
     def bystander(number: int) -> str:
-        return ask(http, question(number, stream=number % 2 == 1))
+        return ask(http, question(number, stream=number % 2 == 1), key_of("bystander"))
 
     def probe(_: int) -> str:
         try:
