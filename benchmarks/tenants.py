@@ -24,8 +24,9 @@ from tests.faults import support
 
 BATCH = 16
 # Each is a number of clients, and the sequences in each of their requests.
-NEIGHBOURS = {"fills the batch": (BATCH, 1), "requests": (2100, 1), "sequences": (16, 256)}
-ASKED, ROUNDS = 25, 4
+FILLERS = {"requests": (BATCH, 1), "sequences": (1, BATCH)}
+FLOODS = {"requests": (2100, 1), "sequences": (16, 256)}
+ASKED, ROUNDS = 25, 6
 ROUTE = "/v1/completions"
 
 
@@ -43,9 +44,9 @@ async def keep_busy(client: aiohttp.ClientSession, sequences: int, dice: random.
             await asyncio.sleep(int(answer.headers.get("Retry-After", 0)))
 
 
-async def first_token(url: str, neighbour: str, turn: int, seen: collections.Counter) -> float:
+async def first_token(url: str, neighbour: tuple, turn: int, seen: collections.Counter) -> float:
     """The light tenant's mean, in seconds."""
-    (clients, sequences), dice, times = NEIGHBOURS[neighbour], random.Random(turn), []
+    (clients, sequences), dice, times = neighbour, random.Random(turn), []
     async with session(url, "heavy") as heavy, session(url, "light") as light:
         busy = [asyncio.create_task(keep_busy(heavy, sequences, dice)) for _ in range(clients)]
         await asyncio.sleep(3)
@@ -68,17 +69,17 @@ def beside_a_flood(folder: Path) -> None:
     seen: collections.Counter = collections.Counter()
     with harness.serve(config, env=harness.key_file(folder, "heavy", "light")) as server:
 
-        def arm(neighbour: str):
+        def arm(neighbour: tuple):
             def run(turn: int) -> float:
                 harness.wait_for(lambda: not server.metrics().get("vllm:num_requests_running"), 120)
                 return uvloop.run(first_token(server.url, neighbour, turn, seen))
 
             return run
 
-        figures = interleave({name: arm(name) for name in NEIGHBOURS}, ROUNDS)
-    for name, own in figures.items():
-        ratio = paired_ratio(own, figures["fills the batch"])
-        print(f"| {name} | {statistics.median(own):.2f} s | {ratio} |")
+        for kind, flood in FLOODS.items():
+            figures = interleave({"flood": arm(flood), "filler": arm(FILLERS[kind])}, ROUNDS)
+            medians = " | ".join(f"{statistics.median(own):.2f}" for own in figures.values())
+            print(f"| Many {kind} | {medians} | {paired_ratio(*figures.values())} |", flush=True)
     print(f"The light tenant's statuses: {dict(seen)}", flush=True)
 
 

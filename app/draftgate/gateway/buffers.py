@@ -119,6 +119,8 @@ class Holding:
         raise no_room(self._what, buffers)
 
     def resize(self, size: int) -> None:
+        if size == self.size:
+            return
         for victim in self.require_room(size) if size > self.size else ():
             victim.evict()
         if self._buffers.held > _TRIM_ABOVE and size // _TRIM_EVERY != self.size // _TRIM_EVERY:

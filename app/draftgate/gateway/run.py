@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import socket
@@ -90,6 +91,9 @@ async def serve(
     with recording(fleet.config) as recorders:
         app = create_app(fleet, keys, recorders, reloader)
         server = HttpServer(app, settings, app.state.buffers)
+        # By default, looking for cycles takes a tenth of the gateway's time, and finds few.
+        gc.freeze()
+        gc.set_threshold(10_000)
         with listener.listen(settings) as sock:
             stopper = Stopper(fleet, server)
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.on_signal)

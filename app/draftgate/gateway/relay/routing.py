@@ -131,6 +131,6 @@ def _choices(peek: Peek) -> float:
 def _number(value: Any) -> float:
     """vLLM takes "200" and 200.0 for 200."""
     try:
-        return value if isinstance(value, int) else float(value)
+        return value if isinstance(value, int) else float(value or 0)
     except (TypeError, ValueError):
         return 0
