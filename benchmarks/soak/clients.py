@@ -138,14 +138,15 @@ def greedy_tenant(server: Server) -> str:
     gateway, key = server.gateway, "X-Api-Key: heavy-secret"
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
-    def outcome() -> str:
-        return ask(gateway.http, question(0), harness.key_of("heavy"))
+    def refusals() -> float:
+        return gateway.metrics().get("draftgate_tenant_requests_total", status=503) or 0
 
     with contextlib.ExitStack() as stack:
         many = question(0, prompt=["abc"] * 8, n=128, temperature=1, max_tokens=200)
-        for number in range(schema.Model.model_fields["max_queued_requests"].default + 50):
+        for number in range(2500):
             stack.enter_context(_send(server, many if number < 4 else question(number), key))
-        tally = EngineCounters([outcome()])
+            time.sleep(0.002)
+        refused = harness.wait_for(refusals)
         time.sleep(10)
     harness.wait_for(lambda: gateway.model()["requests_in_flight"] < 2, 60)
     head = f"POST {ROUTE} HTTP/1.1\r\nHost: x\r\n{key}\r\nContent-Length: {UPLOAD_BYTES}\r\n\r\n"
@@ -155,12 +156,13 @@ def greedy_tenant(server: Server) -> str:
             with contextlib.suppress(ConnectionError):
                 for _ in range(UPLOAD_BYTES // _PIECE):
                     connection.sendall(b" " * _PIECE)
-        large = question(1, padding="x" * UPLOAD_BYTES)
-        tally[ask(gateway.http, large, harness.key_of("bystander"))] += 1
+        gateway.http.headers.update(harness.key_of("bystander"))
+        large = _ask_with(server, question(1), b'"padding":"%s"' % (b"x" * UPLOAD_BYTES))
+        assert large == RIGHT, large
     harness.key_file(server.temporary.parent, "bystander")
-    harness.wait_for(lambda: outcome() == "401 invalid_api_key", 10)
-    assert tally == {"503 queue_full": 1, RIGHT: 1}, tally
-    return "it got 503 once the queue was full, and 401 in the end; the other's 62 MB were answered"
+    revoked = harness.key_of("heavy")
+    harness.wait_for(lambda: ask(gateway.http, question(0), revoked) == "401 invalid_api_key", 10)
+    return f"{refused:.0f} × 503 for the flood; the other's large upload was answered"
 
 
 def unread_answers(server: Server) -> str:
