@@ -157,13 +157,13 @@ def test_tokens_are_counted_by_tenant_and_the_answer_is_as_ever(shared):
     wait_for(lambda: shared.log.count("tenant=ads tokens=3+5") == 2)
 
 
-def test_a_backlog_of_sequences_delays_another_tenant_by_one_turn(shared):
+def test_another_tenant_passes_a_backlog_of_sequences(shared):
     def waiting():
         return shared.metrics().get("vllm:num_requests_waiting")
 
-    flood = {"prompt": ["abc"] * 30, "n": 30, "max_tokens": 8, "stream": True, "ignore_eos": True}
+    flood = {"prompt": ["abc"] * 30, "n": 60, "max_tokens": 24, "stream": True, "ignore_eos": True}
     with shared.http.stream("POST", "/v1/completions", json=flood, headers=key_of("search")):
-        wait_for(lambda: waiting() > 800, 60)
+        wait_for(lambda: waiting() > 1000, 60)
         light = post(shared, "ads", "/v1/completions", prompt="abc", max_tokens=4, temperature=0)
         assert light.json()["choices"][0]["text"] == greedy_text("abc", 4)
-        assert waiting() > 400
+        assert waiting() > 500
