@@ -2,7 +2,7 @@
 
 from draftgate.prompts.sample import load_sample
 from draftgate.supervisor.engine.canary import HEADLINE
-from tests.faults.support import TARGET, ask, serve
+from tests.faults.support import TARGET, ask, model, serve
 from tests.harness import wait_for
 
 
@@ -36,6 +36,18 @@ def test_a_folder_that_cannot_be_written_fails_no_request_and_is_used_once_it_ca
         assert ask(gateway, prompt="kept").is_success
         wait_for(lambda: gateway.model()["capture"]["captured"] == 1)
         assert gateway.model()["capture"]["error"] is None
+
+
+def test_max_age_reaches_the_records_from_before_a_rename(tmp_path):
+    with serve(capture=str(tmp_path)) as gateway:
+        assert ask(gateway, prompt="old").is_success
+        wait_for(lambda: gateway.model()["capture"]["captured"])
+        assert gateway.reload({"models": {"new": model(capture=str(tmp_path))}}).is_success
+        wait_for(lambda: list(tmp_path.glob("draftgate-new-*")))
+        assert load_sample(tmp_path).total == 1
+        brief = model(capture={"dir": str(tmp_path), "max_age": 1})
+        assert gateway.reload({"models": {"new": brief}}).is_success
+        wait_for(lambda: not list(tmp_path.glob("*.jsonl")))
 
 
 def test_the_canarys_warning_ends_once_a_narrow_head_predicts_real_traffic():

@@ -45,3 +45,11 @@ def test_a_flat_config_can_change_its_key_and_cannot_lose_it():
         assert (ask(gateway).status_code, status(gateway, "old")) == (401, 200)
         assert gateway.reload({"model": TARGET, "api_key": "new-secret"}).is_success
         assert [status(gateway, name) for name in ("old", "new")] == [401, 200]
+
+
+def test_rules_that_apply_to_nobody_are_pointed_out(tmp_path):
+    with serve(env=key_file(tmp_path, "ads"), tenants={"ads": {"max_requests": 1}}) as gateway:
+        key_file(tmp_path, "adz")
+        wait_for(lambda: "tenants.ads applies to nobody" in gateway.log)
+        report = gateway.reload({"models": {"m": model()}, "tenants": {"add": {}}}).json()
+        assert report["applied"] == ["tenants"] and "tenants.add" in report["warnings"][0]

@@ -238,7 +238,11 @@ ROWS = [
     ("multimodal.inputs:MultiModalFeatureSpec", "identifier mm_hash", ALL),
     ("multimodal.processing.inputs:ProcessorInputs", "get_mm_hashes", ALL),
     ("v1.engine.output_processor:OutputProcessor", "request_states", ALL),
-    ("v1.engine.output_processor:RequestState", "request_index prompt_len", ALL),
+    (
+        "v1.engine.output_processor:RequestState",
+        "request_index prompt_len prompt_token_ids external_req_id",
+        ALL,
+    ),
     ("v1.engine:EngineCoreOutput", "new_token_ids pooling_output", ALL),
     ("connections:HTTPConnection", "get_bytes async_get_bytes get_async_client", ALL),
     # Hidden states

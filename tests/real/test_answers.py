@@ -18,7 +18,8 @@ pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest, pytest.mar
 SWITCHES = ("SERVER_DEV_MODE", "ALLOW_RUNTIME_LORA_UPDATING", "ENABLE_RESPONSES_API_STORE")
 TOKENS = 20
 # The next letter then has about two chances in three, so drafts are accepted in part.
-RIVALS = {ord("0"): MARGIN - 1, ord("1"): MARGIN - 2}
+# These two lead on to letters that the head knows.
+RIVALS = {ord("8"): MARGIN - 1, ord("9"): MARGIN - 2}
 SAMPLED = [
     {"prompt": "abc", "seed": 1},
     {"prompt": "hello", "seed": 2, "top_p": 0.8, "frequency_penalty": 0.1},
@@ -82,7 +83,7 @@ def load(gateway, name, path, **more):
 def test_a_seed_gives_one_text_at_every_length_and_still_gains(gateway, seen):
     at_length(gateway, 0)
     seen["sampled"] = texts = sampled(gateway)
-    assert all("0" in text and sum(map(str.isalpha, text)) > 5 for text in texts), texts
+    assert all("8" in text and sum(map(str.isalpha, text)) > 5 for text in texts), texts
     for length in (1, 3):
         at_length(gateway, length)
         before = accepted(gateway)

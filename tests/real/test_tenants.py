@@ -1,6 +1,7 @@
 """Two tenants on real vLLM: neither sees the other's prompts or answers, nor waits behind them."""
 
 import json
+from importlib.util import find_spec
 
 import pytest
 
@@ -30,9 +31,15 @@ def turn(text):
     return {"role": "user", "content": text}
 
 
+def has_suffix(vllm):
+    """The oldest needs a package for it, which takes minutes to build."""
+    return vllm != OLDEST or find_spec("arctic_inference")
+
+
 def config(vllm, **server):
-    # On the oldest, suffix needs a package that is not installed.
-    model = Pair("ngram" if vllm == OLDEST else "suffix", "target").model(num_speculative_tokens=3)
+    model = Pair("suffix" if has_suffix(vllm) else "ngram", "target").model(
+        num_speculative_tokens=3
+    )
     model["env"]["VLLM_ENABLE_RESPONSES_API_STORE"] = "1"
     model["engine"] |= {"max_num_seqs": BATCH, "enable_scale_out": True}
     return {"server": server, "models": {"m": model}}
@@ -73,7 +80,7 @@ def accepted(gateway, tenant):
 def test_what_one_tenant_left_while_alone_is_not_there_for_a_second(gateway, keys, vllm):
     assert [is_hit(gateway, "search", "alone") for _ in range(2)] == [False, True]
     remembered = [accepted(gateway, "search") for _ in range(2)][1]
-    assert vllm == OLDEST or remembered >= 4
+    assert remembered >= 4 or not has_suffix(vllm)
     key_file(keys, "search", "ads")
     wait_for(lambda: gateway.http.get("/v1/models", headers=key_of("ads")).is_success)
     assert accepted(gateway, "ads") == 0
@@ -138,6 +145,41 @@ def test_a_cancel_ends_the_tenants_own_background_response_alone(shared):
     assert shared.http.post("/v1/responses/resp_bg/cancel", headers=key_of("ads")).is_success
     wait_for(lambda: status("search") not in ("queued", "in_progress"), 120)
     assert (status("search"), status("ads")) == ("incomplete", "cancelled")
+
+
+@pytest.mark.parametrize("limit", ["max_requests", "max_queued_requests"])
+def test_background_responses_count_towards_the_limits_and_can_be_cancelled_there(
+    shared, vllm, limit
+):
+    def begin(tenant):
+        body = {"input": "Hi", "background": True, "temperature": 0, "max_output_tokens": 990}
+        return post(shared, tenant, "/v1/responses", **body)
+
+    def cancel(tenant, response):
+        route = f"/v1/responses/{response.json()['id']}/cancel"
+        assert shared.http.post(route, headers=key_of(tenant)).is_success
+
+    limited = config(vllm)
+    if limit == "max_requests":
+        limited["tenants"] = {"ads": {limit: 2}}
+    else:
+        limited["models"]["m"][limit] = 2
+    assert shared.reload(limited).is_success
+    first, second, refused = (begin("ads") for _ in range(3))
+    assert (second.status_code, limit in refused.text) == (200, True)
+    cancel("search", begin("search"))
+    cancel("ads", first)
+    cancel("ads", wait_for(lambda: (again := begin("ads")).is_success and again))
+    cancel("ads", second)
+    assert shared.reload(config(vllm)).is_success
+
+
+def test_a_beam_search_counts_each_prompt_once(shared):
+    body = {"prompt": ["abc", "abcd"], "max_tokens": 3, "n": 2, "use_beam_search": True}
+    assert (
+        growth(shared, "draftgate_tenant_prompt_tokens_total", "ads", "/v1/completions", **body)
+        == 7
+    )
 
 
 def test_tokens_are_counted_by_tenant_and_the_answer_is_as_ever(shared):

@@ -52,14 +52,22 @@ def folder(tmp_path):
         ("--tenant Search", "cd"),
         ("--tenant ads --user u-1", "abd"),
         ("--user u-3", "abcd"),
+        ("--tenant ads --tenant search", "d"),
     ],
 )
 def test_it_removes_those_records_and_says_how_many(folder, capsys, flags, left):
     assert not any(b"u-1" in file.read_bytes() for file in folder.iterdir())
     assert main(["forget", str(folder), *flags.split()]) == 0
-    assert f"Removed {4 - len(left)} record" in capsys.readouterr().out
+    assert f"Removed {4 - len(left)} of 4 records" in capsys.readouterr().out
     assert "".join(prompt[0] for prompt in prompts(folder)) == left
     assert {file.stat().st_mode & 0o777 for file in folder.iterdir()} == {0o600}
+
+
+def test_an_empty_name_and_a_wrong_folder_are_refused(folder):
+    assert main(["forget", str(folder), "--user", "", "--tenant", "ads"]) == 2
+    (other := folder / "other").mkdir()
+    assert main(["forget", str(other), "--tenant", "ads"]) == 2
+    assert len(prompts(folder)) == 4
 
 
 def test_it_names_the_heads_that_saw_them_and_those_that_continue_one(folder, capsys):
@@ -68,7 +76,7 @@ def test_it_names_the_heads_that_saw_them_and_those_that_continue_one(folder, ca
     note_use(folder, Use("/second", "/first", []))
     note_use(folder, Use("/other", None, [each for each in owners if each.tenant == "ads"]))
     assert main(["forget", str(folder), "--user", "u-2"]) == 0
-    assert capsys.readouterr().out.splitlines()[2:] == ["  /first", "  /second"]
+    assert capsys.readouterr().out.splitlines()[2:-1] == ["  /first", "  /second"]
 
 
 def test_the_first_format_is_left_whole_and_opens_beside_the_second(folder, capsys):
@@ -91,6 +99,7 @@ def test_servers_that_write_meanwhile_lose_nothing(tmp_path):
         for number in range(500):
             files.append(line(tmp_path, "gone" if number % 2 else "kept", f"{name}{number}"))
 
+    users.own_key(tmp_path)
     writers = [threading.Thread(target=write, args=(name,)) for name in "ab"]
     for writer in writers:
         writer.start()

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftgate.config.keys import KeyRing, load_keys, parse_keys
+from draftgate.config.load import load
 from draftgate.errors import ConfigError
 from draftgate.supervisor.reload import keys as following
 
@@ -20,9 +21,9 @@ def tenants(keys, *offered):
     return [keys.tenant_of([key.encode()]) for key in offered]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "latin-1"])
 def test_a_file_as_saved_has_keys_tenants_and_comments(tmp_path, encoding):
-    text = "one Search\r\n\r\n# search team\r\n two\tsearch  # new\r\n#old ads\r\nth#ree\r\n"
+    text = "one Search\r\n\r\n# search team\r\n two\tsearch  # né\r\n#old ads\r\nth#ree\r\n"
     keys = ring(tmp_path, text.encode(encoding), VLLM_API_KEY="four")
     assert tenants(keys, "one", "two") == ["search", "search"]
     assert tenants(keys, "th#ree") != [None]
@@ -47,6 +48,7 @@ def test_a_variable_with_one_line_is_one_key_whatever_it_holds():
         (b"\n", "is empty"),
         (b"# SECRET\n", "is empty"),
         (b"a\nSECRET the search team\n", "line 2 is not"),
+        (b"search SECRET0123456789abcdef\n", "Put the key first"),
         (b"SECRET one\nSECRET two\n", "to another tenant"),
     ],
 )
@@ -69,11 +71,11 @@ def test_only_the_lines_that_are_not_commented_out_are_keys(lines):
     assert set(tenants(keys, "", *(f"#{key}" for key in lines))) == {None}
 
 
-@pytest.mark.parametrize("remove", [lambda file: file.write_text(""), lambda file: file.unlink()])
+@pytest.mark.parametrize("remove", [lambda file: file.write_text("\n"), lambda file: file.unlink()])
 def test_a_file_that_goes_keeps_its_keys_briefly_and_never_opens_the_server(
     tmp_path, monkeypatch, remove
 ):
-    file = following.KeyFile(keys := ring(tmp_path, b"one a"))
+    file = following.KeyFile(keys := ring(tmp_path, b"one a"), lambda: None)
 
     def after_a_look():
         asyncio.run(file.look(at_once=True))
@@ -84,5 +86,20 @@ def test_a_file_that_goes_keeps_its_keys_briefly_and_never_opens_the_server(
     assert after_a_look() == ["a", None]
     monkeypatch.setattr(following, "_GRACE_SECONDS", 0)
     assert after_a_look() == [None, None]
-    keys.file.write_text("two b\nthis line is wrong")
+    keys.file.write_bytes(b"two b # \xfc\nthis line is wrong")
     assert after_a_look() == [None, "b"]
+
+
+@pytest.mark.parametrize(
+    ("tenants", "words"),
+    [
+        ("{ads: {models: [m]}, Ads: {}}", "'ads' is there twice"),
+        ("{ads: {models: [n]}}", "no model is named 'n'"),
+        ("{ads: {models: [alias]}}", "comes with the model m"),
+    ],
+)
+def test_rules_that_would_not_hold_are_refused(tmp_path, tenants, words):
+    models = "models: {m: {model: a/b, aliases: [alias]}}"
+    (file := tmp_path / "c.yaml").write_text(f"{models}\ntenants: {tenants}")
+    with pytest.raises(ConfigError, match=words):
+        load([], {}, file)

@@ -47,6 +47,12 @@ class CaptureFiles:
                 raise
         self._file = path
 
+    def take_over(self, earlier: "CaptureFiles") -> None:
+        """After a rename, so that the limits of size and age still reach the earlier records."""
+        for _, _, file in earlier._own_files() if earlier._folder == self._folder else ():
+            with contextlib.suppress(FileNotFoundError), locked(file, os.O_RDWR):
+                file.rename(file.with_name(self._stem + file.name.removeprefix(earlier._stem)))
+
     def expire(self, before: float) -> None:
         """Deletes older records. One in format 1 is as old as its file's last change."""
 

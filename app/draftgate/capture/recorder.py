@@ -6,7 +6,7 @@ import queue
 import random
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from draftgate.capture import records, users
@@ -23,8 +23,11 @@ _PARTING_SECONDS = 2
 
 
 class Recorder:
-    def __init__(self, name: str, settings: CaptureSettings) -> None:
-        self.settings = settings
+    def __init__(
+        self, name: str, settings: CaptureSettings, earlier: "Recorder | None" = None
+    ) -> None:
+        """`earlier` is that of the same model under its last name."""
+        self.settings, self._earlier = settings, earlier
         self.captured = 0
         self.dropped = {"slow_disk": 0, "disk_error": 0, "too_large": 0, "unreadable": 0}
         self.error: str | None = None
@@ -65,6 +68,10 @@ class Recorder:
     def _work(self) -> None:
         try:
             self._files.prepare()
+            if earlier := self._earlier:
+                self._earlier = None
+                earlier._thread.join(_PARTING_SECONDS)
+                self._files.take_over(earlier._files)
         except OSError as error:
             self._note(error)
         while sample := self._next():
@@ -116,21 +123,22 @@ Recorders = dict[str, Recorder]
 """By the name of each model that captures."""
 
 
-def follow(recorders: Recorders, config: Config) -> None:
+def follow(recorders: Recorders, config: Config, renamed_from: Mapping[str, str | None]) -> None:
     """Starts and stops recorders until they are those that the config asks for."""
+    gone = {name: each for name, each in recorders.items() if name not in config.models}
     for name in list(recorders):
         if name not in config.models or config.models[name].capture != recorders[name].settings:
             recorders.pop(name).stop(0.1)
     for name, model in config.models.items():
         if model.capture and name not in recorders:
-            recorders[name] = Recorder(name, model.capture)
+            recorders[name] = Recorder(name, model.capture, gone.get(renamed_from.get(name) or ""))
             recorders[name].start()
 
 
 @contextlib.contextmanager
 def recording(config: Config) -> Iterator[Recorders]:
     recorders: Recorders = {}
-    follow(recorders, config)
+    follow(recorders, config, {})
     try:
         yield recorders
     finally:

@@ -2,6 +2,7 @@
 
 import argparse
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from draftgate.capture import users
@@ -16,10 +17,12 @@ def run(argv: list[str]) -> int:
     args = _parser().parse_args(argv)
     if not (args.user or args.tenant):
         raise ConfigError("say whose records to remove: --user USER, or --tenant NAME")
+    if not all(each.strip() for each in (*args.user, *args.tenant)):
+        raise ConfigError("--user or --tenant is empty, so nothing was removed. Give it a name")
     if not (folder := args.folder.expanduser()).is_dir():
         raise ConfigError(f"{folder} is no folder. Give the one that the server captures to")
     try:
-        return _forget(folder, args.user, args.tenant and args.tenant.strip().lower())
+        return _forget(folder, args.user, {each.strip().lower() for each in args.tenant})
     except OSError as error:
         raise DraftgateError(
             f"cannot change {error.filename or folder}: {error.strerror}. Some records may remain. "
@@ -27,56 +30,69 @@ def run(argv: list[str]) -> int:
         ) from error
 
 
-def _forget(folder: Path, user: str | None, tenant: str | None) -> int:
+def _forget(folder: Path, names: list[str], tenants: set[str]) -> int:
     key = users.read_key(folder)
-    hashed = users.hash_of(user, key) if user and key else ""
-    left: Counter[str] = Counter()
+    hashes = {users.hash_of(name, key) for name in names if key}
+    seen: Counter[str] = Counter()
 
     def matches(owner: Owner) -> bool:
-        return (not tenant or owner.tenant == tenant) and (not user or owner.user == hashed)
+        return (not tenants or owner.tenant in tenants) and (not names or owner.user in hashes)
 
     def unwanted(line: bytes) -> bool:
         if not (head := head_of(line)):
-            left["old"] += b"draftgate_capture" in line[:64]
+            seen["old"] += b"draftgate_capture" in line[:64]
             return False
-        if (
-            user
-            and (theirs := head.owner.user)
-            and not (key and theirs.startswith(users.mark_of(key)))
-        ):
-            left["unkeyed"] += not tenant or head.owner.tenant == tenant
+        seen["new"] += 1
+        if names and (own := head.owner.user) and not (key and own.startswith(users.mark_of(key))):
+            seen["unkeyed"] += not tenants or head.owner.tenant in tenants
         return matches(head.owner)
 
-    files = sorted(file for file in folder.iterdir() if file.suffix.lower() == ".jsonl")
-    removed = sum(erase(file, unwanted) for file in files if file.is_file())
-    print(f"Removed {removed:,} record{'s' * (removed != 1)}.")
-    if left["old"]:
+    removed = sum(erase(file, unwanted) for file in _files_in(folder))
+    heads, total = heads_trained_on(folder, matches), seen["old"] + seen["new"]
+    if not (total or key or heads):
+        raise ConfigError(
+            f"{folder} has no captured records. Is it the one that capture writes to?"
+        )
+    print(f"Removed {removed:,} of {total:,} records.")
+    if seen["old"]:
         print(
-            f"{left['old']:,} records are from before capture noted tenants and users, and were "
+            f"{seen['old']:,} records are from before capture noted tenants and users, and were "
             "left. To be sure of those, delete their files."
         )
-    if heads := heads_trained_on(folder, matches):
+    if heads:
         print("These heads were trained on such records, and may reveal them. Train them anew:")
         print(*(f"  {printable(head)}" for head in heads), sep="\n")
     else:
         print("No head is known to have been trained on them. One trained on a copy is not known.")
-    if left["unkeyed"]:
+    if removed:
+        print("The --out folders of `tune` and `train` keep the prompts that they used.")
+    if seen["unkeyed"]:
         raise DraftgateError(
-            f"{left['unkeyed']:,} records could not be searched for that user, since they were not "
+            f"{seen['unkeyed']:,} records could not be searched for that user, since they were not "
             f"written with {folder / users.KEY_FILE}. Put their key there, or use --tenant"
         )
     return 0
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    """With those that a server renames meanwhile."""
+    done: set[Path] = set()
+    while new := set(folder.iterdir()) - done:
+        done |= new
+        yield from (file for file in new if file.suffix.lower() == ".jsonl" and file.is_file())
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "draftgate forget",
         description="Remove a user's or a tenant's records from captured traffic. Servers may be "
-        "writing to the folder meanwhile. With both options, it is that user of that tenant.",
+        "writing to the folder meanwhile. Each option may be repeated. With both, it is that user "
+        "of that tenant.",
     )
     parser.add_argument("folder", type=Path, metavar="DIR", help="The capture folder.")
-    parser.add_argument("--user", help="The `user` that the requests gave.")
-    parser.add_argument(
-        "--tenant", metavar="NAME", help="As in the key file, or in the access log."
-    )
+    for flag, name, meaning in (
+        ("--user", "USER", "The `user` that the requests gave."),
+        ("--tenant", "NAME", "As in the key file, or in the access log."),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar=name, help=meaning)
     return parser

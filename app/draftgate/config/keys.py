@@ -13,6 +13,7 @@ from draftgate.errors import ConfigError
 
 API, ADMIN, PEER = "DRAFTGATE_API_KEY", "DRAFTGATE_ADMIN_KEY", "DRAFTGATE_PEER_KEY"
 _COMMENT = re.compile(r"(^|\s)#.*")
+_LIKE_A_KEY = re.compile(r"(?=(\D*\d){3})\S{20,}")
 
 KeyTable = dict[bytes, str]
 """Each key's tenant, by the key's digest. A lookup's time then says nothing of any key."""
@@ -64,6 +65,11 @@ def plain_keys(keys: Iterable[str]) -> KeyTable:
     return {digest: _label(digest) for digest in digests}
 
 
+def read_key_file(path: Path) -> str:
+    """A comment in another encoding must not hold up a revocation."""
+    return read_text(path, errors="replace")
+
+
 def parse_keys(text: str) -> Parsed:
     """Lines of `KEY [TENANT]`, with comments."""
     keys: KeyTable = {}
@@ -72,6 +78,10 @@ def parse_keys(text: str) -> Parsed:
         if not (words := _COMMENT.sub("", line).split()):
             continue
         digest = _digest(words[0])
+        if words[1:] and len(words[0]) < len(words[1]) and _LIKE_A_KEY.fullmatch(words[1]):
+            # Or the key would be logged as the name, and the name would let anyone in.
+            problems.append(f"line {number} seems to have the name first. Put the key first")
+            continue
         try:
             tenant = tenant_name(" ".join(words[1:])) if words[1:] else _label(digest)
         except ValueError as error:
@@ -100,7 +110,7 @@ def _ring(variable: str, environ: Mapping[str, str]) -> KeyRing:
         raise ConfigError(f"{variable} and {variable}_FILE are both set. Unset one")
     if not path and "\n" not in text:
         return KeyRing(plain_keys([text]))
-    keys, problems = parse_keys(read_text(Path(path)) if path else text)
+    keys, problems = parse_keys(read_key_file(Path(path)) if path else text)
     where = f"{variable}_FILE names {path}, which" if path else variable
     if problems:
         raise ConfigError(f"{path or variable}, {problems[0]}")

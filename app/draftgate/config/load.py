@@ -100,10 +100,14 @@ def _assemble(
 def _check_tenants(config: Config, models: list[str], document: Document) -> None:
     for name, tenant in config.tenants.items():
         if unknown := next((each for each in tenant.models or () if each not in models), None):
-            raise ConfigError(
-                f"{document.locate(('tenants', name, 'models'))}tenants.{name}.models: no model is "
-                f"named '{unknown}'. Choose among {', '.join(dict.fromkeys(models))}"
+            choices = ", ".join(dict.fromkeys(models))
+            why = (
+                f"'{unknown}' comes with the model {owner}. Name that instead"
+                if (owner := config.served_names.get(unknown))
+                else f"no model is named '{unknown}'. Choose among {choices}"
             )
+            place = document.locate(("tenants", name, "models"))
+            raise ConfigError(f"{place}tenants.{name}.models: {why}")
 
 
 def _take_server(options: dict[str, Any]) -> dict[str, Any]:

@@ -337,6 +337,14 @@ class Config(Section):
     tenants: dict[fields.TenantName, Annotated[Tenant, BeforeValidator(lambda v: v or {})]] = {}
     """Rules for some of the tenants that the key file names."""
 
+    @field_validator("tenants", mode="before")
+    @classmethod
+    def _each_tenant_once(cls, written: Any) -> Any:
+        names = [str(name).strip().lower() for name in written] if isinstance(written, dict) else []
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"'{twice}' is there twice, since case does not count. Keep one")
+        return written
+
     @property
     def served_names(self) -> dict[str, str]:
         """Each name, alias and adapter, with its model."""

@@ -67,7 +67,7 @@ async def control_routes(
             length=scheduler.value or LengthState(),
             sleeping=bool(sleeping.value),
             responses_version=store.records.version,
-            background_responses=len(store.running),
+            background_responses=len(store.making),
             tenants=counters.tenants.totals,
             patches=patches,
             warnings=(*vllm_api.warnings(), *failed),
@@ -101,7 +101,7 @@ def state_routes(models: Any, store: ResponseStore) -> APIRouter:
     @router.get(RESPONSES_ROUTE)
     async def changed_responses(since: int, limit: int) -> Response:
         store.records.set_limit(limit)
-        return Response(msgspec.msgpack.encode(store.records.since(since)))
+        return Response(msgspec.msgpack.encode(store.changes(since)))
 
     @router.put(RESPONSES_ROUTE)
     async def restore_responses(request: Request) -> int:

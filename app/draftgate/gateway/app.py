@@ -34,7 +34,7 @@ def create_app(fleet: Fleet, keys: Keys, recorders: Recorders, reloader: Reloade
         docs_url=None,
         redoc_url=None,
     )
-    requests = Tally()
+    requests = Tally(fleet)
     buffers = app.state.buffers = Buffers(settings.buffer_limit)
     for route in RELAYED:
         kind = relay_for(route.path)
@@ -43,7 +43,8 @@ def create_app(fleet: Fleet, keys: Keys, recorders: Recorders, reloader: Reloade
 
     def follow_config() -> None:
         buffers.limit = fleet.config.server.buffer_limit
-        follow(recorders, fleet.config)
+        changes = reloader.last.models if reloader.last else ()
+        follow(recorders, fleet.config, {each.name: each.renamed_from for each in changes})
 
     reloader.on_change.append(follow_config)
     app.include_router(public.probe_routes(fleet))

@@ -80,7 +80,7 @@ async def serve(
     settings, reloader = fleet.config.server, Reloader(fleet, keys, read)
 
     async def run_models(url: str) -> None:
-        reloader.keys.warn_of_keyless(fleet.config)
+        reloader.keys.warn_of_keyless()
         following = asyncio.create_task(reloader.keys.follow_files())
         try:
             await fleet.run(lambda: on_started(url))

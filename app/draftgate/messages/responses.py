@@ -25,6 +25,8 @@ class Record(NamedTuple):
 class Changes(msgspec.Struct):
     version: int
     records: list[Record]
+    background: dict[str, int] = {}
+    """By tenant, the responses that are being made with no request open."""
 
 
 class Records:

@@ -98,7 +98,9 @@ class ProcessGroup:
         self._keeper.stdin.close()
         self._keeper.wait()
         if self._child:
-            self._child.poll()
+            # It looks dead while its last threads are still ending.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._child.wait(10)
         self._remove_folder()
 
     def kill(self) -> None:

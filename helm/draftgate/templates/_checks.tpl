@@ -41,6 +41,7 @@
 {{- end }}
 
 {{- include "draftgate.checkKeys" $ }}
+{{- include "draftgate.checkTenants" $ }}
 
 {{- if gt (list .cache.persistent .cache.existingClaim .cache.hostPath | compact | len) 1 }}
 {{- fail "set only one of cache.persistent, cache.existingClaim and cache.hostPath" }}

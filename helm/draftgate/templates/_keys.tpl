@@ -47,3 +47,17 @@
 {{- fail (printf "%s would let anyone use this server, which has no API key. Name a Secret in secrets.apiKey. If the key comes by envFrom, or a proxy checks one, set allowAnonymous" $exposure) }}
 {{- end }}
 {{- end }}
+
+{{- define "draftgate.checkTenants" -}}
+{{- $names := list }}
+{{- range $name, $rules := .Values.tenants }}
+{{- if has (lower $name) $names }}{{ fail (printf "tenants.%s is there twice, since case does not count. Keep one" $name) }}{{ end }}
+{{- $names = append $names (lower $name) }}
+{{- $models := ($rules | default dict).models | default list }}
+{{- range kindIs "slice" $models | ternary $models (list $models) }}
+{{- if not (hasKey $.Values.models (toString .)) }}
+{{- fail (printf "tenants.%s.models: no model is named '%v'. Choose among %s" $name . (keys $.Values.models | sortAlpha | join ", ")) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -15,6 +15,8 @@ class Visit:
     shares_caches: bool
     prompt_tokens: int = 0
     output_tokens: int = 0
+    beams: set[int] = field(default_factory=set)
+    """Hashes of the tokens of each step of a beam search so far."""
 
     @property
     def tag(self) -> str:

@@ -8,6 +8,7 @@ import asyncio
 import io
 import logging
 import pickle
+from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from draftgate.engine.tenants.context import visit
-from draftgate.messages.responses import Record, Records
+from draftgate.messages.responses import Changes, Record, Records
 from draftgate.messages.tenants import stored_id
 
 logger = logging.getLogger("vllm.draftgate")
@@ -24,13 +25,16 @@ logger = logging.getLogger("vllm.draftgate")
 _UNFINISHED = ("queued", "in_progress")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Entry:
     response: Any = None
     messages: Any = None
     events: Any = None
     task: Any = None
     """Of a response that is being made in the background."""
+    tenant: str = ""
+    is_open: bool = False
+    """Whether the request that made it is still there."""
 
 
 _own: ContextVar[_Entry] = ContextVar("response")
@@ -41,7 +45,15 @@ class ResponseStore:
     def __init__(self, limit: int) -> None:
         self.records = Records(limit)
         self.running: dict[str, _Entry] = {}
+        self.making: set[_Entry] = set()
+        """With those whose id a later one has taken."""
         self._models: Any = None
+
+    def changes(self, version: int) -> Changes:
+        changes = self.records.since(version)
+        unattended = (each for each in self.making if not (each.events and each.is_open))
+        changes.background = dict(Counter(each.tenant for each in unattended))
+        return changes
 
     def attach(self, app: Any) -> bool:
         serving = getattr(app.state, "openai_serving_responses", None)
@@ -96,10 +108,12 @@ class _Part:
             self._store.save(_key(response_id), entry)
         elif self._part == "task":
             self._store.running[_key(response_id)] = entry
+            self._store.making.add(entry)
 
     def pop(self, response_id: str, _: None) -> None:
         """A background task has ended."""
-        if self._store.running.get(key := _key(response_id)) is (entry := _own.get()):
+        self._store.making.discard(entry := _own.get())
+        if self._store.running.get(key := _key(response_id)) is entry:
             del self._store.running[key]
             if entry.response.status in _UNFINISHED:
                 entry.response.status = "failed"
@@ -108,7 +122,11 @@ class _Part:
 
 def _key(response_id: str) -> str:
     """So each tenant has ids of its own."""
-    return stored_id(own.tenant if (own := visit.get()) else "", response_id)
+    return stored_id(_tenant(), response_id)
+
+
+def _tenant() -> str:
+    return own.tenant if (own := visit.get()) else ""
 
 
 class _Pickler(pickle.Pickler):
@@ -121,10 +139,11 @@ class _Pickler(pickle.Pickler):
 
 def _with_own_entry(app: ASGIApp) -> ASGIApp:
     async def call(scope: Scope, receive: Receive, send: Send) -> None:
-        token = _own.set(_Entry())
+        token = _own.set(entry := _Entry(tenant=_tenant(), is_open=True))
         try:
             await app(scope, receive, send)
         finally:
+            entry.is_open = False
             _own.reset(token)
 
     return call

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from draftgate.engine.tenants.context import visit
+from draftgate.engine.tenants.context import Visit, visit
 from draftgate.messages.tenants import Usage
 
 
@@ -29,6 +29,8 @@ class TokenCounts:
                 state.draftgate_visit = own
                 # The choices of one request share its prompt.
                 prompt = 0 if state.request_index else state.prompt_len
+                if "-beam-" in state.external_req_id:
+                    prompt *= not _continues_a_beam(own, tuple(state.prompt_token_ids or ()))
                 own.prompt_tokens += prompt
                 self._prompts[own.tenant] += prompt
 
@@ -41,3 +43,9 @@ class TokenCounts:
             return process(outputs, *args, **kwargs)
 
         processor.add_request, processor.process_outputs = add_request, process_outputs
+
+
+def _continues_a_beam(own: Visit, tokens: tuple[int, ...]) -> bool:
+    """A beam search sends each beam again at each step, one token longer."""
+    own.beams.add(hash(tokens))
+    return own.output_tokens > 0 and hash(tokens[:-1]) in own.beams

@@ -159,9 +159,8 @@ class TenantSeries(Collector):
             for tenant, usage in supervisor.ledger.by_tenant.items():
                 prompts.add_metric([tenant, name], usage.prompt_tokens)
                 outputs.add_metric([tenant, name], usage.output_tokens)
-        for tenant, count in self._tally.in_flight.items():
-            if tenant:
-                in_flight.add_metric([tenant], count)
+        for tenant in filter(None, self._tally.in_flight):
+            in_flight.add_metric([tenant], self._tally.under_way(tenant))
         yield from (requests, prompts, outputs, in_flight)
 
 

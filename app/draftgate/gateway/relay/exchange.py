@@ -4,7 +4,7 @@ import asyncio
 import errno
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -53,6 +53,8 @@ class Call:
     """Runs before the client hears of it. In a stream, that is before each of `_MILESTONES`."""
     outlives_client: bool = False
     urgent: bool = False
+    background: Mapping[str, int] | None = None
+    """By tenant, the work that is in the model's queue with no request open."""
 
 
 class Exchange:
@@ -82,7 +84,10 @@ class Exchange:
         self._call, self._account.has_arrived, tenant = call, True, self._account.tenant
         with self._holding:
             with gate.ticket(
-                (tenant, call.target, hash(body)), tenant, urgent=call.urgent
+                (tenant, call.target, hash(body)),
+                tenant,
+                urgent=call.urgent,
+                background=call.background,
             ) as ticket:
                 watching = asyncio.create_task(self._watch_client(ticket))
                 try:

@@ -56,7 +56,7 @@ class Relay:
         exchange = Exchange(self._route, receive, send, limits.client_timeout, account, unsent)
         try:
             async with eviction:
-                with self._tally.admitted(caller), account:
+                with self._tally.admitted(caller, runs_model=self._rule.kind in INFERENCE), account:
                     head = sum(len(name) + len(value) for name, value in scope["headers"])
                     Holding(account, "head").resize(head)
                     await self._relay(scope, receive, exchange, Holding(account, "body"))
@@ -103,7 +103,8 @@ class Relay:
             if not (peek.model or is_form):
                 body = routing.with_model(body, to.name)
             stores = partial(note_responses, supervisor) if self._route == RESPONSES else None
-            call = Call("POST", self._route, partial(self._prepare, to), stores)
+            prepare, queued = partial(self._prepare, to), supervisor.kept.responses.background
+            call = Call("POST", self._route, prepare, stores, background=queued)
             try:
                 await exchange.run(supervisor.gate, body, headers, call)
                 break

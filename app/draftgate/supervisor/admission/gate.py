@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from draftgate.config.schema import Model
@@ -101,11 +101,19 @@ class Gate:
         )
 
     @contextlib.contextmanager
-    def ticket(self, key: Hashable, tenant: str, *, urgent: bool) -> Iterator[Ticket]:
+    def ticket(
+        self,
+        key: Hashable,
+        tenant: str,
+        *,
+        urgent: bool,
+        background: Mapping[str, int] | None = None,
+    ) -> Iterator[Ticket]:
         """A full queue still takes a tenant's fair share, and refuses those that have more."""
-        limit, own = self._model.max_queued_requests, self._by_tenant[tenant]
-        share = limit / (len(self._by_tenant) + (not own))
-        if self.in_flight >= limit and own >= share and not urgent:
+        counts = self._by_tenant + Counter(background) if background else self._by_tenant
+        limit, own = self._model.max_queued_requests, counts[tenant]
+        share = limit / (len(counts) + (not own))
+        if own >= share and counts.total() >= limit and not urgent:
             raise Unavailable(
                 "queue_full",
                 f"The model '{self.name}' already has {limit} requests, its "

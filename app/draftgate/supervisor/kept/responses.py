@@ -16,12 +16,14 @@ _PATIENCE = 10
 class StoredResponses:
     def __init__(self, limit: int) -> None:
         self.records = Records(limit)
+        self.background: dict[str, int] = {}
+        """By tenant. They count towards its limits, as open requests do."""
         self._changes: Polled[None] | None = None
         self._version = 0
         """The engine's, as of the last copy."""
 
     async def restore(self, client: EngineClient) -> None:
-        self._changes, self._version = None, 0
+        self._changes, self._version, self.background = None, 0, {}
         if not client.abilities.stores_responses:
             return
         for batch in _batches(list(self.records)):
@@ -38,7 +40,11 @@ class StoredResponses:
         """Those that are made in the background end with no request to tell of it."""
         while self._changes:
             await asyncio.sleep(1)
-            if (stats := client.stats.value) and stats.responses_version > self._version:
+            stats = client.stats.value
+            is_behind = stats and (
+                stats.responses_version > self._version or stats.background_responses
+            )
+            if is_behind or self.background:
                 await self.update()
 
     async def _copy(self, client: EngineClient) -> None:
@@ -47,7 +53,7 @@ class StoredResponses:
             changes = msgspec.msgpack.decode(await got.read(), type=Changes)
         for record in changes.records:
             self.records.add(record)
-        self._version = changes.version
+        self._version, self.background = changes.version, changes.background
 
 
 def _batches(records: list[Record]) -> list[list[Record]]:

@@ -5,9 +5,9 @@ import contextlib
 import logging
 import os
 import time
+from collections.abc import Callable
 
-from draftgate.config.files import read_text
-from draftgate.config.keys import KeyRing, Keys, Parsed, api_keys, parse_keys
+from draftgate.config.keys import KeyRing, Keys, Parsed, api_keys, parse_keys, read_key_file
 from draftgate.config.schema import Config
 from draftgate.errors import ConfigError
 
@@ -18,9 +18,9 @@ _GRACE_SECONDS = 10
 
 
 class KeySources:
-    def __init__(self, keys: Keys) -> None:
-        self._api = keys.api
-        self.files = [KeyFile(ring) for ring in keys if ring.file]
+    def __init__(self, keys: Keys, config: Callable[[], Config]) -> None:
+        self._api, self._config = keys.api, config
+        self.files = [KeyFile(ring, self.warn_of_keyless) for ring in keys if ring.file]
 
     async def follow_files(self) -> None:
         await asyncio.gather(*(file.follow() for file in self.files))
@@ -47,18 +47,21 @@ class KeySources:
                 "in, or restart the server to serve with no key"
             )
 
-    def warn_of_keyless(self, config: Config) -> None:
-        if keyless := config.tenants.keys() - self._api.keys.values():
-            names = ", ".join(sorted(keyless))
-            log.warning(
-                "No key has these tenants' names, so their rules apply to nobody: %s", names
-            )
+    def warnings(self, config: Config) -> list[str]:
+        keyless = sorted(config.tenants.keys() - self._api.keys.values())
+        return [
+            f"No key has the name '{name}', so tenants.{name} applies to nobody" for name in keyless
+        ]
+
+    def warn_of_keyless(self) -> None:
+        for warning in self.warnings(self._config()):
+            log.warning("%s", warning)
 
 
 class KeyFile:
-    def __init__(self, ring: KeyRing) -> None:
+    def __init__(self, ring: KeyRing, changed: Callable[[], None]) -> None:
         assert ring.file
-        self._ring, self._file = ring, ring.file
+        self._ring, self._file, self._changed = ring, ring.file, changed
         self._seen: Parsed | None = None
         self._said: list[str] = []
         self._blank_since: float | None = None
@@ -76,6 +79,7 @@ class KeyFile:
         if found.keys != self._ring.keys:
             self._ring.replace(found.keys)
             log.info("%s has changed. Keys in force: %d", self._file, len(found.keys))
+            self._changed()
         for problem in found.problems if found.problems != self._said else ():
             log.error("%s: %s", self._file, problem)
         self._said = found.problems
@@ -83,13 +87,13 @@ class KeyFile:
     def _read(self) -> Parsed | None:
         """None while it is briefly empty or missing."""
         try:
-            text = read_text(self._file)
+            text = read_key_file(self._file)
         except ConfigError as error:
             with contextlib.suppress(OSError):
                 if self._file.exists():
                     return Parsed(self._ring.keys, [f"{error}. The keys stay as they were"])
             text = ""
-        if text:
+        if text.strip():
             self._blank_since = None
             return parse_keys(text)
         # As it is for a moment whenever it is saved.

@@ -48,7 +48,8 @@ class Reloader:
         self.worked = True
         """Of the last reload that has ended."""
         self.on_change: list[Callable[[], None]] = []
-        self._fleet, self._read, self.keys = fleet, read, KeySources(keys)
+        self._fleet, self._read = fleet, read
+        self.keys = KeySources(keys, lambda: fleet.config)
         self._lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -66,7 +67,7 @@ class Reloader:
     async def dry_run(self) -> ReloadReport:
         self._require_idle()
         read, resolved = await self._prepare()
-        return _report(await self._compare(resolved), read, "planned")
+        return self._report(await self._compare(resolved), read, "planned")
 
     async def reload(self, *, wait: bool) -> ReloadReport:
         """It goes on if the caller leaves. Without `wait`, engines may still be starting."""
@@ -130,7 +131,7 @@ class Reloader:
             try:
                 read, resolved = await self._prepare()
                 plan = await self._compare(resolved)
-                report = self.last = _report(plan, read, "running")
+                report = self.last = self._report(plan, read, "running")
                 begun.set_result(report)
                 with self._fleet.reloading(plan.config):
                     self._end_capture(plan)
@@ -197,7 +198,7 @@ class Reloader:
         await (done := Transaction(self._fleet, plan)).run(self._changed)
         if not done.errors:
             report.serving = "file"
-            self.keys.warn_of_keyless(plan.config)
+            self.keys.warn_of_keyless()
             return
         for each in report.models:
             each.error = done.errors.get(each.name)
@@ -208,20 +209,21 @@ class Reloader:
         )
         report.error = "\n".join([f"The state before the reload serves{but}.", *causes])
 
+    def _report(self, plan: ReloadPlan, read: Reread, outcome: ReloadOutcome) -> ReloadReport:
+        has_new_rules = plan.config.tenants != self._fleet.config.tenants
+        return ReloadReport(
+            outcome=outcome,
+            time=time.time(),
+            models=_changes(plan),
+            applied=[f"server.{key}" for key in plan.applied] + ["tenants"] * has_new_rules,
+            needs_restart=[f"server.{key}" for key in plan.needs_restart],
+            overruled=list(read.overruled),
+            warnings=self.keys.warnings(plan.config),
+        )
+
     def _changed(self) -> None:
         for follow in self.on_change:
             follow()
-
-
-def _report(plan: ReloadPlan, read: Reread, outcome: ReloadOutcome) -> ReloadReport:
-    return ReloadReport(
-        outcome=outcome,
-        time=time.time(),
-        models=_changes(plan),
-        applied=[f"server.{key}" for key in plan.applied],
-        needs_restart=[f"server.{key}" for key in plan.needs_restart],
-        overruled=list(read.overruled),
-    )
 
 
 def _changes(plan: ReloadPlan) -> list[ModelChange]:

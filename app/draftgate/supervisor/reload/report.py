@@ -26,7 +26,8 @@ class ReloadReport(BaseModel):
     """Which state serves, once the reload has ended."""
     models: list[ModelChange] = []
     applied: list[str] = []
-    """The server's settings that change at once."""
+    """The server's settings that change at once, and `tenants`."""
     needs_restart: list[str] = []
     overruled: list[str] = []
     """The file's settings that a flag or a variable beats."""
+    warnings: list[str] = []
