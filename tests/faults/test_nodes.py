@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -105,8 +106,11 @@ def test_a_group_comes_back_from_each_kind_of_loss_with_its_requests_and_its_len
 
         (theirs,) = follower.engines()
         survives(leader.engines()[0].kill, "crash: the engine got signal 9")
-        assert not is_alive(theirs)
+        wait_for(lambda: not is_alive(theirs))  # A stand-in can restart between two heartbeats.
+        wait_for(lambda: serves_with(follower, "second"))
 
+        # Or, where the tests run as an orphaned job, it would be woken again at once.
+        os.setpgid(follower.process.pid, 0)
         survives(
             lambda: follower.process.send_signal(signal.SIGSTOP),
             "node 1 is gone: it was silent for 4 s",
