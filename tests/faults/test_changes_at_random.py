@@ -140,7 +140,9 @@ class Changes(RuleBasedStateMachine):
 
     @rule(edits=edits, fault=faults, swap=st.none() | st.tuples(picks, drafters))
     def reload(self, edits, fault, swap):
-        if swap and all(weights_in(each.folder) == each.weights for each in self.models):
+        # A swap loads the files as they are, so beside a write either outcome would be right.
+        writes = "weights" in (fault, *(kind for kind, *_ in edits))
+        if swap and not writes and all(weights_in(e.folder) == e.weights for e in self.models):
             self.select(*swap, wait=False)
         wanted = copy.deepcopy(self.models)
         for edit in edits:
