@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import resource
 import statistics
 import tempfile
 import time
@@ -14,6 +13,7 @@ import uvloop
 
 from benchmarks.common import interleave, paired_ratio
 from benchmarks.prompts import CODE_EDIT
+from draftgate.gateway.http.listener import raise_descriptor_limit
 from tests.faults import support
 
 ROUNDS = 5
@@ -90,8 +90,7 @@ def capture_on_to_off() -> str:
 
 
 def main() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 8192), most))
+    raise_descriptor_limit()
     with support.serve(env={"DRAFTGATE_API_KEY": KEY}, drafter="ngram") as server:
         gateway = psutil.Process(server.process.pid)
         engine_socket = str(Path(server.engines()[0].cmdline()[-1]).with_name("engine.sock"))

@@ -1,13 +1,13 @@
 """What requests that wait for a restart cost the gateway: `python -m benchmarks.held`."""
 
 import contextlib
-import resource
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
 
+from draftgate.gateway.http.listener import raise_descriptor_limit
 from tests.faults.support import post, raw, serve
 from tests.harness import wait_for
 
@@ -21,7 +21,7 @@ def share_of_a_core(process: psutil.Process) -> float:
 
 
 def main() -> None:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_descriptor_limit()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (loaded := folder / "loaded").touch()

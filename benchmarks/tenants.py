@@ -6,7 +6,6 @@ import collections
 import contextlib
 import itertools
 import random
-import resource
 import statistics
 import sys
 import tempfile
@@ -19,6 +18,7 @@ import uvloop
 
 from benchmarks.common import MODEL, ONE_THREAD, cpu_clock, interleave, paired_ratio
 from benchmarks.prompts import CODE_EDIT
+from draftgate.gateway.http.listener import raise_descriptor_limit
 from tests import harness, tiny
 from tests.faults import support
 
@@ -136,7 +136,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.tenants", description=__doc__)
     parser.add_argument("--against", type=Path, help="Another checkout: compare one key with it.")
     before = parser.parse_args().against
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_descriptor_limit()
     with tempfile.TemporaryDirectory() as folder:
         alone(before.resolve()) if before else beside_a_flood(Path(folder))
 

@@ -3,7 +3,6 @@
 import contextlib
 import http.client
 import json
-import resource
 import socket
 import time
 from collections.abc import Iterator
@@ -24,6 +23,7 @@ from benchmarks.soak.outcomes import (
 from benchmarks.soak.server import Server
 from draftgate.config import schema
 from draftgate.gateway.body import json_limits
+from draftgate.gateway.http.listener import raise_descriptor_limit
 from tests import harness
 
 LIMITS = schema.Server()
@@ -136,7 +136,7 @@ def most_sequences(server: Server) -> str:
 def greedy_tenant(server: Server) -> str:
     """It fills the engine's queue, the model's and the buffers, and then loses its key."""
     gateway, key = server.gateway, "X-Api-Key: heavy-secret"
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_descriptor_limit()
 
     def refusals() -> float:
         return gateway.metrics().get("draftgate_tenant_requests_total", status=503) or 0

@@ -34,13 +34,10 @@ def note_use(folder: Path, use: Use) -> None:
 def heads_trained_on(folder: Path, matches: Callable[[Owner], bool]) -> list[str]:
     """With those that continue one of them."""
     uses = []
-    for line in (
-        line
-        for file in sorted(folder.glob(f"{_FOLDER}/*"))
-        for line in file.read_bytes().splitlines()
-    ):
-        with contextlib.suppress(ValueError):
-            uses.append(msgspec.json.decode(line, type=Use))
+    for file in sorted(folder.glob(f"{_FOLDER}/*")):
+        for line in file.read_bytes().splitlines():
+            with contextlib.suppress(ValueError):
+                uses.append(msgspec.json.decode(line, type=Use))
     heads = list(dict.fromkeys(use.head for use in uses if any(map(matches, use.owners))))
     for head in heads:
         heads += {use.head for use in uses if use.start == head} - set(heads)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from draftgate.capture import users
 from draftgate.capture.erasing import erase
-from draftgate.capture.records import Owner, head_of
+from draftgate.capture.records import VERSION_KEY, Owner, head_of
 from draftgate.capture.uses import heads_trained_on
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.measuring.progress import printable
@@ -33,6 +33,7 @@ def run(argv: list[str]) -> int:
 def _forget(folder: Path, names: list[str], tenants: set[str]) -> int:
     key = users.read_key(folder)
     hashes = {users.hash_of(name, key) for name in names if key}
+    mark = users.mark_of(key) if key else None
     seen: Counter[str] = Counter()
 
     def matches(owner: Owner) -> bool:
@@ -40,10 +41,10 @@ def _forget(folder: Path, names: list[str], tenants: set[str]) -> int:
 
     def unwanted(line: bytes) -> bool:
         if not (head := head_of(line)):
-            seen["old"] += b"draftgate_capture" in line[:64]
+            seen["old"] += VERSION_KEY.encode() in line[:64]
             return False
         seen["new"] += 1
-        if names and (own := head.owner.user) and not (key and own.startswith(users.mark_of(key))):
+        if names and (own := head.owner.user) and not (mark and own.startswith(mark)):
             seen["unkeyed"] += not tenants or head.owner.tenant in tenants
         return matches(head.owner)
 

@@ -40,10 +40,8 @@ class Buffers:
         for account in sorted(candidates, key=lambda each: (each.has_arrived, -each.size)):
             if excess[account.tenant] > 0 and lacking > 0:
                 chosen.append(account)
-                excess[account.tenant], lacking = (
-                    excess[account.tenant] - account.size,
-                    lacking - account.size,
-                )
+                excess[account.tenant] -= account.size
+                lacking -= account.size
         return chosen if lacking <= 0 else []
 
 

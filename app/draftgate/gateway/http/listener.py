@@ -22,7 +22,7 @@ _TLS_POLL_SECONDS = 2
 
 @contextlib.contextmanager
 def listen(settings: Server) -> Iterator[socket.socket]:
-    _raise_descriptor_limit()
+    raise_descriptor_limit()
     where = settings.uds or f"{settings.host}:{settings.port}"
     try:
         sock = _bind_unix(Path(settings.uds)) if settings.uds else _bind_tcp(settings)
@@ -113,7 +113,7 @@ def _bind_unix(path: Path) -> socket.socket:
     return socket.create_server(str(path), family=socket.AF_UNIX, backlog=BACKLOG)
 
 
-def _raise_descriptor_limit() -> None:
+def raise_descriptor_limit() -> None:
     """Each stream takes two descriptors, and the usual limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):

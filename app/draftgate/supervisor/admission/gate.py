@@ -29,8 +29,6 @@ class Moved(Exception):
 class Gate:
     def __init__(self, name: str, model: Model, asleep: Callable[[], bool]) -> None:
         self._asleep = asleep
-        self.in_flight = 0
-        """Held requests included."""
         self.name, self._model = name, model
         self._tickets: dict[Hashable, set[Ticket]] = {}
         self._by_tenant: Counter[str] = Counter()
@@ -46,6 +44,11 @@ class Gate:
     def set_limits(self, model: Model) -> None:
         self._model = model
         self._quarantine.set_seconds(model.quarantine_seconds)
+
+    @property
+    def in_flight(self) -> int:
+        """Held requests included."""
+        return self._by_tenant.total()
 
     @property
     def is_open(self) -> bool:
@@ -125,12 +128,10 @@ class Gate:
             self._tickets.setdefault(key, set()),
         )
         copies.add(ticket)
-        self.in_flight += 1
         self._by_tenant[tenant] += 1
         try:
             yield ticket
         finally:
-            self.in_flight -= 1
             self._by_tenant[tenant] -= 1
             if not self._by_tenant[tenant]:
                 del self._by_tenant[tenant]
