@@ -69,7 +69,7 @@ def eagle(tmp_path_factory, vllm):
     with serve({"models": {"m": MODEL}}, "--capture-dir", folder / "traffic", vllm=vllm) as gateway:
         gateway.complete(PROMPTS[:40] * 2, TOKENS)
         # A stop string ends a request outside the engine's core.
-        gateway.complete(PROMPTS[40:], TOKENS, stop=["mn"])
+        gateway.complete(PROMPTS[40:], TOKENS, stop=["mn"], user="u-1")
         wait_for(lambda: gateway.model()["capture"]["captured"] == 2)
     model = MODEL | {"drafter": "ngram", "capture": str(folder / "traffic")}
     training = Training(folder, model, "--prompts", "traffic", "--passes", 25, vllm=vllm)
@@ -77,9 +77,12 @@ def eagle(tmp_path_factory, vllm):
     said = training.interrupt(lambda: any(work.glob("trainer/checkpoints/[4-9]")))
     samples = [load_file(file) for file in work.glob("samples/*.safetensors")]
     mode = work.stat().st_mode & 0o777
+    forget = [sys.executable, "-m", "draftgate", "forget", folder / "traffic", "--user", "u-1"]
+    forgot = subprocess.check_output(forget, env=environment(vllm), text=True)
     shutil.rmtree(folder / "traffic")
     (folder / "traffic").mkdir()  # It has rotated meanwhile.
-    return SimpleNamespace(said=said, samples=samples, mode=mode, **vars(training.finish()))
+    seen = {"said": said, "samples": samples, "mode": mode, "forgot": forgot}
+    return SimpleNamespace(**seen, **vars(training.finish()))
 
 
 @pytest.mark.gpu
@@ -123,6 +126,11 @@ def test_users_text_is_private_while_it_runs_and_gone_afterwards(eagle):
     files = [file for file in eagle.out.rglob("*") if file.is_file()]
     assert [file.name for file in files if re.search(rb"private \d", file.read_bytes())] == []
     assert not (eagle.out / "work").exists()
+
+
+def test_forget_names_the_head_that_a_users_requests_went_into(eagle):
+    assert "Removed 1 of 2 records." in eagle.forgot
+    assert f"  {eagle.out.resolve() / 'drafter'}" in eagle.forgot.splitlines()
 
 
 def test_the_written_config_is_the_users_whole_one_and_serves_the_head(eagle):
