@@ -63,7 +63,10 @@ class Cycle:
 
     @contextlib.contextmanager
     def switch(self, name):
-        """`settles` lets length 0 settle, and `no-mending` leaves cached prompts as they are."""
+        """`settles` lets length 0 settle, and `no-mending` leaves cached prompts as they are.
+
+        `no-lookup` lets the drafter draft alone, since these models repeat themselves.
+        """
         (self.folder / name).touch()
         try:
             yield

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from draftgate.engine.length import skipping
 from draftgate.engine.length.steering import SteeredScheduler
+from draftgate.engine.lookup.copying import Copying
 from draftgate.engine.patches import drafter_switch
-from draftgate.messages.steering import ACTION, DrafterTiming
+from draftgate.messages.steering import ACTION
 from draftgate.speculation import rest
 
 FOLDER = Path(os.environ["CYCLE_FOLDER"])
@@ -61,11 +62,16 @@ def unless_forbidden(original, skipping):
     return not (FOLDER / "no-mending").exists() and original(skipping)
 
 
+@patch(Copying, "_in_own_text")
+def unless_head_alone(original, *args):
+    return not (FOLDER / "no-lookup").exists() and original(*args)
+
+
 @patch(drafter_switch.Stopwatch, "latest")
 def work_lap(original, watch):
     timing = original(watch)
     assert timing is None or timing.seconds > 0
-    return timing and DrafterTiming(timing.tokens, DRAFTER)
+    return timing and timing._replace(seconds=DRAFTER)
 
 
 @patch(drafter_switch.Switch, "__init__")

@@ -15,7 +15,7 @@ from draftgate.engine.patches.table import PATCHES
 from tests.harness import Gateway, Metrics, serve, wait_for
 from tests.harness.mode import AS_ON_A_GPU, GPU_VLLM, ON_A_GPU
 from tests.harness.queue import on
-from tests.real import logprobs, verifying
+from tests.real import copying, logprobs, verifying
 from tests.real.cycle import Cycle, off
 from tests.tiny import ENGINE, FIVE, Counts, Pair, checkpoint, expected_counts, greedy_text
 from tests.tiny.oracle import SUFFIX_SETTINGS
@@ -340,7 +340,7 @@ def test_length_0_skips_the_drafter_at_once_only_if_it_keeps_no_cache(steered):
 def test_auto_skips_the_drafter_on_unsuited_traffic_and_drafts_again_on_suited(steered):
     cycle, gateway = steered.cycle, steered.gateway
     idle_metrics(gateway)
-    with cycle.switch("settles"):
+    with cycle.switch("settles"), cycle.switch("no-lookup"):
         cycle.select("auto")
         cycle.until(cycle.drafting, cycle.suited)
 
@@ -360,6 +360,47 @@ def test_auto_skips_the_drafter_on_unsuited_traffic_and_drafts_again_on_suited(s
     assert_batch_is_exact(steered)
     assert gateway.metrics().get("vllm:num_preemptions_total") == 0
     assert not any(gateway.model()["restarts"].values())
+
+
+@engines([*QUICK, "dspark"], [*FIVE, "draft_model"], gpu=True)
+def test_auto_copies_from_a_requests_own_text_and_further_than_a_head_that_can(steered):
+    gateway = steered.gateway
+    idle_metrics(gateway)
+    assert "length is fixed" in gateway.model()["lookup"]["reason"]
+    set_length(gateway, "auto")
+    counts = copying.assert_copies_its_own_text(gateway, 120)
+    furthest = sum(map(bool, counts.position_accepted_tokens))
+    assert furthest == (LENGTH if steered.method in ("dflash", "dspark") else 15)
+    state = gateway.model()["lookup"]
+    assert state["on"] and state["reason"] is None and state["shortest_match"] >= 2
+    copying.assert_copies_nothing_of_another_request(gateway)
+
+
+@engines(*EVERY, gpu=True)
+def test_a_prediction_drafts_at_a_fixed_length_and_the_drafter_goes_on_after_it(served):
+    idle_metrics(served.gateway)
+    if served.method != "suffix":
+        copying.assert_drafter_goes_on_after_a_prediction(served.gateway, served.method, LENGTH)
+    copying.assert_a_wrong_prediction_changes_nothing(served.gateway)
+
+
+@engines(["eagle3"], ["eagle3"], gpu=True)
+def test_lookup_goes_on_alone_while_the_head_rests(steered):
+    cycle, gateway = steered.cycle, steered.gateway
+    idle_metrics(gateway)
+    with cycle.switch("settles"):
+        cycle.select("auto")
+        with cycle.switch("no-lookup"):
+            cycle.until(off, cycle.unsuited)
+        texts = []
+        for _ in range(10):
+            before = copying.counters(gateway)
+            steps, runs = cycle.watch(lambda: texts.append(gateway.text(copying.COPIED, 60)))
+            if off(steps):
+                break
+        copies = (copying.counters(gateway) - before).by_source["lookup"]
+        assert not runs and len(steps) < 20 and copies.accepted_tokens > 40
+        assert set(texts) == {greedy_text(copying.COPIED, 60)}
 
 
 @engines(FIVE)

@@ -154,6 +154,10 @@ class Drafter(Section):
     """A fixed proposal length or `auto`. Null leaves it to vLLM."""
     candidate_lengths: fields.Lengths | None = None
     """The lengths that `auto` chooses among, and that can be set live."""
+    lookup: bool | None = None
+    """Draft from the request's own text where it matches. By default only under `auto`."""
+    lookup_length: Annotated[int, Field(ge=0, le=fields.MAX_LENGTH)] | None = None
+    """A length beyond the candidates that `auto` may use for a lookup; 0 for none."""
     engine: fields.Options = {}
     """Engine options laid over the model's."""
     env: fields.Environment = {}

@@ -9,7 +9,7 @@ from draftgate.drafters.checkpoints import formats
 from draftgate.drafters.checkpoints.checkpoint import Checkpoint, CheckpointCache
 from draftgate.drafters.checkpoints.files import Unreadable
 from draftgate.drafters.checks.fit import Pairing, check_fit
-from draftgate.drafters.checks.memory import check_reserve
+from draftgate.drafters.checks.memory import check_history, check_reserve
 from draftgate.drafters.checks.vllm_support import (
     check_agreement,
     check_known_target,
@@ -18,6 +18,7 @@ from draftgate.drafters.checks.vllm_support import (
 )
 from draftgate.drafters.findings import Finding, Report, errors_in
 from draftgate.drafters.lengths import check_lengths, choose_lengths
+from draftgate.drafters.lookup import plan_lookup
 from draftgate.drafters.methods import canonical, describe, vllm_name
 from draftgate.drafters.source import Resolution, open_target
 from draftgate.messages.launch import Speculation
@@ -73,7 +74,10 @@ def plan_drafter(name: str, model: Model, drafter: str, cache: CheckpointCache) 
         declared = declared.model_copy(update={"num_speculative_tokens": None})
     lengths = choose_lengths(declared, method, draft)
     check_lengths(declared, lengths, method, draft, report)
-    check_reserve(resolved, declared, lengths, report)
+    lookup = plan_lookup(resolved, declared, lengths, report)
+    check_reserve(resolved, declared, lengths, report, lookup.length)
+    if lookup.may_search:
+        check_history(resolved, report)
 
     length, keys = declared.num_speculative_tokens, resolved.keys
     unsaid = vllm.facts.refusals.get("num_speculative_tokens=None", {})
@@ -92,6 +96,9 @@ def plan_drafter(name: str, model: Model, drafter: str, cache: CheckpointCache) 
         length=length,
         default_length=lengths.default,
         candidates=lengths.candidates,
+        lookup=lookup.wanted,
+        lookup_length=lookup.length,
+        no_copies=lookup.no_copies,
     )
     return Plan(
         speculation if resolved.runnable else None,

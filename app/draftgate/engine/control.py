@@ -43,8 +43,8 @@ async def control_routes(
     sleeping: Polled[bool] = Polled(lambda: engine.is_sleeping())
 
     async def read_length() -> LengthState:
-        length, allowed = await lengths.read()
-        counters.settle(length.current, allowed)
+        length, counts = await lengths.read()
+        counters.settle(length.current, counts)
         return length
 
     router = FastAPI()

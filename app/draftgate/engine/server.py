@@ -15,6 +15,7 @@ from draftgate.engine import cpu, vllm_api
 from draftgate.engine.adapters import watch_adapters
 from draftgate.engine.control import control_routes, mount_first, state_routes
 from draftgate.engine.length.control import LengthControl
+from draftgate.engine.lookup.predictions import take_predictions
 from draftgate.engine.options import arguments_for
 from draftgate.engine.patches import hooks
 from draftgate.engine.patches.apply import apply
@@ -74,6 +75,7 @@ async def serve(launch: Launch, options: dict[str, Any]) -> None:
         control = await control_routes(engine, counters, lengths, abilities, store)
         control.include_router(state_routes(app.state.openai_serving_models, store))
         apply("response_streams", end_streams, app)
+        apply("predictions", take_predictions, app, engine, lengths.takes_predictions)
         _serve_tenants(engine, app, counters)
         if not apply("control_routes", mount_first, app, control):
             raise DraftgateError("draftgate cannot add its routes to this vLLM's app")

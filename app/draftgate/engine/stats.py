@@ -21,7 +21,7 @@ class EngineCounters:
         self._progress = 0
         self._moved: set[int] = set()
         self._totals = self._settled = Counters()
-        self._allowed = 0
+        self._scheduler = Counters()
         self._cache_usage: dict[int, float] = {}
 
     def logger(self, vllm_config: Any, engine_index: int = 0) -> StatLoggerBase:
@@ -53,16 +53,21 @@ class EngineCounters:
             self._totals += drafted
 
     def settle(self, length: int, scheduler: Counters | None) -> None:
-        """Adds the draft tokens that the decode steps since the last call were allowed.
+        """Adds the draft tokens allowed since the last call, and the drafts by source.
 
-        They are our scheduler's figure where it keeps one, and otherwise `length` for each step.
+        Where our scheduler does not count them, each step had `length`, and all are the drafter's.
         """
         if scheduler is None:
-            rise = length * (self._totals.decode_steps - self._settled.decode_steps)
+            new = self._totals - self._settled
+            rise = Counters(
+                allowed_draft_tokens=length * new.decode_steps,
+                source_drafts=(new.drafts,),
+                source_draft_tokens=(new.draft_tokens,),
+                source_accepted_tokens=(new.accepted_tokens,),
+            )
         else:
-            rise = scheduler.allowed_draft_tokens - self._allowed
-            self._allowed += rise
-        self._totals = self._settled = self._totals + Counters(allowed_draft_tokens=rise)
+            rise, self._scheduler = scheduler - self._scheduler, scheduler
+        self._totals = self._settled = self._totals + rise
 
     def settled(self) -> Counters:
         """The counts, with the decode steps as of the last `settle`, so that their ratios hold."""

@@ -16,6 +16,7 @@ from prometheus_client.samples import Sample
 
 from draftgate.errors import DraftgateError
 from draftgate.speculation.counters import Counters
+from draftgate.speculation.lookup.matches import SOURCES
 from draftgate.speculation.setting import Length
 
 TOP_LOGPROBS = 20
@@ -79,6 +80,9 @@ class Metrics:
             if name.startswith("position_"):
                 by_position = {int(s.labels["position"]): int(s.value) for s in samples}
                 counts[name] = tuple(by_position[p] for p in sorted(by_position))
+            elif name.startswith("source_"):
+                by_source = {s.labels["source"]: int(s.value) for s in samples}
+                counts[name] = tuple(by_source.get(source, 0) for source in SOURCES)
             else:
                 counts[name] = int(sum(sample.value for sample in samples))
         return Counters(**counts)

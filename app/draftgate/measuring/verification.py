@@ -10,7 +10,7 @@ from draftgate.measuring.client import Body, Client, Output, Refused, in_streams
 from draftgate.measuring.comparison import compare, shared_length
 from draftgate.measuring.measurements import Difference, Scenario, Verification
 from draftgate.measuring.requests import Request, take
-from draftgate.speculation.setting import Length
+from draftgate.speculation.setting import AUTO, Length, offered
 
 ALONE, CONCURRENT, WARM_CACHE, STOP_STRINGS, JSON_SCHEMA, SEEDED = (
     "alone",
@@ -20,6 +20,8 @@ ALONE, CONCURRENT, WARM_CACHE, STOP_STRINGS, JSON_SCHEMA, SEEDED = (
     "JSON schema",
     "seeded sampling",
 )
+LOOKUP, PREDICTION = "lookup", "prediction"
+"""These two are named after the source of drafts that they try."""
 
 # Logprobs are reported before penalties and biases, so with those the margin would mislead.
 _GREEDY = {"temperature": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
@@ -95,9 +97,11 @@ async def record(
         STOP_STRINGS: [request for request in stopping.values() if request],
         JSON_SCHEMA: [_with_schema(request) for request in greedy],
         SEEDED: [r.limited(r.room, temperature=1, seed=seed) for seed, r in enumerate(greedy)],
+        LOOKUP: [_with_answer(case) for wave in alone.waves for case in wave],
     }
     rest = [await scenario(name, pool, scope.streams, fill=False) for name, pool in pools.items()]
-    return [alone, concurrent, *rest]
+    predicted = [[_with_prediction(case) for case in wave] for wave in concurrent.waves[:1]]
+    return [alone, concurrent, *rest, Recording(PREDICTION, predicted)]
 
 
 async def replay(
@@ -114,6 +118,9 @@ async def replay(
         scenario = Scenario(name=recording.name, note=recording.note)
         scenarios.append(scenario)
         try:
+            if recording.name in (LOOKUP, PREDICTION) and AUTO in offered(state.candidate_lengths):
+                # Only `auto` copies by default, and beyond the longest candidate.
+                await client.set_length(AUTO if recording.name == LOOKUP else length)
             await _replay(client, recording, tolerance, scenario)
             await client.assert_undisturbed(state.drafter)
         except DraftgateError as error:
@@ -138,8 +145,12 @@ async def _replay(client: Client, recording: Recording, tolerance: float, found:
             if difference:
                 found.differences.append(await _spelt(client, difference, case.expected))
     after = await client.metrics()
-    found.draft_tokens = (after.counters - before.counters).draft_tokens
-    if found.requests and not found.draft_tokens:
+    counts = after.counters - before.counters
+    found.draft_tokens = counts.draft_tokens
+    copied = counts.by_source.get(recording.name)
+    if found.requests and copied and not copied.draft_tokens:
+        found.note = f"No draft came from a {recording.name} here, so this shows little."
+    elif found.requests and not found.draft_tokens:
         found.note = "The drafter proposed nothing here, so this shows little."
     elif found.requests and recording.name == WARM_CACHE and after.cache_hits == before.cache_hits:
         found.note = "The prefix cache was never hit: it is off, or the context is too short."
@@ -201,6 +212,22 @@ def _with_stop(case: Case) -> Request | None:
     middle = len(case.expected.text) // 2
     stop = case.expected.text[middle : middle + 8]
     return case.request.limited(case.request.room, stop=[stop]) if stop.strip() else None
+
+
+def _with_answer(case: Case) -> Request:
+    """With its own answer before the prompt, so that there is something to copy."""
+    request, cost = case.request, 2 * len(case.expected.tokens) + 8
+    if request.room - cost < request.body["max_tokens"]:
+        return request
+    return Request(request.place, _prefixed(request.body, case.expected.text), request.room - cost)
+
+
+def _with_prediction(case: Case) -> Case:
+    """The answer less a piece of its middle, so that drafts are both accepted and rejected."""
+    text = case.expected.text
+    content = text[: len(text) // 2] + text[len(text) * 5 // 8 :]
+    body = {**case.request.body, "prediction": {"type": "content", "content": content}}
+    return Case(replace(case.request, body=body), case.expected)
 
 
 def _with_schema(request: Request) -> Request:

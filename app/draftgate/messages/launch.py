@@ -40,6 +40,12 @@ class Speculation(Message):
     """The checkpoint's or method's own length, used where `auto` cannot apply."""
     candidates: tuple[int, ...] = ()
     """The lengths that can be set live, ascending. Empty for a plain fixed length."""
+    lookup: bool | None = False
+    """None: on while the length is `auto`."""
+    lookup_length: int = 0
+    """How far a lookup may draft, if that is beyond the candidates."""
+    no_copies: str | None = None
+    """Why neither a lookup nor a prediction may replace this drafter's drafts."""
 
     @property
     def setting(self) -> Setting:
@@ -64,6 +70,17 @@ class Launch(Message):
     socket: str
 
 
+class LookupState(Message):
+    on: bool = False
+    """Whether drafts are copied from a request's own text."""
+    takes_predictions: bool = False
+    reason: str | None = "there is no drafter"
+    """Why either of those is not so."""
+    shortest_match: int | None = None
+    length: int | None = None
+    """With `shortest_match`, what the last step that could copy allowed."""
+
+
 class LengthState(Message):
     """How an engine sets its proposal length."""
 
@@ -77,6 +94,7 @@ class LengthState(Message):
     """`auto` only: tokens/s ÷ tokens/s at length 0 under the same load."""
     notes: tuple[str, ...] = ()
     """Warnings for the operator: why `auto` does not apply, or advice."""
+    lookup: LookupState = LookupState()
 
 
 class LengthChange(Message):

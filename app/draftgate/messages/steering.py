@@ -2,13 +2,21 @@
 
 from typing import Literal, NamedTuple
 
-from draftgate.messages.launch import Message
+from draftgate.messages.launch import LookupState, Message
+from draftgate.speculation.counters import Counters
 from draftgate.speculation.setting import Length
 
 ACTION = "draftgate_action"
 """An attribute of a `SchedulerOutput`. All ranks get the same, so none drafts alone."""
 
+ORDER = "draftgate_lookup"
+"""Another, which holds a `LookupOrder`."""
+
 DrafterAction = Literal["run", "time", "skip"]
+
+PREDICTION = "draftgate_prediction"
+"""In a request's `extra_args`, its prediction's tokens. They are bytes, which no client can send.
+In the `trace_headers` of its outputs, how many of them were accepted and rejected so far."""
 
 SETTINGS_VARIABLE = "DRAFTGATE_LENGTH_PLAN"
 """Carries `LengthSettings`. vLLM's `additional_config` would do, but keys the compile cache."""
@@ -21,6 +29,27 @@ class DrafterTiming(NamedTuple):
 
     tokens: int
     seconds: float
+    length: int = 0
+
+
+class Hint(NamedTuple):
+    """What should follow a request's text, of which the scheduler may not have seen the end."""
+
+    known: int
+    """The length of the text that it has seen."""
+    tokens: list[int]
+
+
+class LookupOrder(NamedTuple):
+    """What the workers are to draft after a step."""
+
+    head: int
+    """The drafter's own length, which may be below the step's."""
+    sizes: int | None
+    """Bit n says to copy after a match of n tokens. None where the workers do not search."""
+    hints: dict[str, Hint] | None
+    """By request. None where the scheduler replaces the drafts itself."""
+    timed: bool
 
 
 class WorkerReport(NamedTuple):
@@ -30,12 +59,16 @@ class WorkerReport(NamedTuple):
     """Whether the drafter keeps a cache, in which skipping leaves holes."""
     timing: DrafterTiming | None
     """The latest that has ended since the last report. On a GPU it is an earlier step's."""
+    merges: bool = False
+    """Whether it follows a `LookupOrder`."""
 
 
 class IdsWithReport(list[str]):
     """Carries a report as the `req_ids` of a `ModelRunnerOutput`, which takes no attribute."""
 
     report: WorkerReport
+    matches: list[int] | None = None
+    """For each, the match behind the draft that the step verified. Negative if not copied from."""
 
 
 class LengthSettings(Message):
@@ -46,6 +79,17 @@ class LengthSettings(Message):
     start: int = 0
     auto: bool = False
     per_request: bool = False
+    lookup: bool | None = False
+    """Whether to copy from a request's own text. None: while the length is `auto`."""
+    lookup_length: int = 0
+    """A length beyond the candidates, for copies alone."""
+    no_copies: str | None = None
+    """Why no draft may be replaced, even by a prediction."""
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """All that a step may verify."""
+        return (*self.candidates, self.lookup_length) if self.lookup_length else self.candidates
 
 
 class LengthReport(Message):
@@ -59,8 +103,10 @@ class LengthReport(Message):
     seconds: float
     plain_seconds: float
     counting: bool
-    """False once a fault has left a gap in `allowed_draft_tokens`."""
-    allowed_draft_tokens: int
+    """False once a fault has left a gap in `counts`."""
+    counts: Counters
+    """Those that only the scheduler knows: the tokens allowed, and the drafts by source."""
+    lookup: LookupState
     unskippable: str | None = None
     """Why the drafter runs at length 0."""
     lacks_kv_room: bool = False

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import inf, sqrt
 
 from draftgate.speculation.acceptance import Acceptance
-from draftgate.speculation.costs import Costs, Curve, band_of
+from draftgate.speculation.costs import Costs, Curve, Timeable, band_of
 from draftgate.speculation.gain import IDLE_GAIN, GainMeter, Idleness, Reading
 from draftgate.speculation.leads import Leads, challenger, compare, winner
 from draftgate.speculation.probing import HOLD, WATCH_GAP, Probe, Prober
@@ -16,8 +16,6 @@ LONGEST_HOLD = 16
 """The most steps between decisions, reached as the traffic and the batch size stay the same."""
 REST = 8
 """Steps at the current length after a probe. Timings on both sides cancel the machine's drift."""
-PATIENCE = 3
-"""Steps with prefill blur a timing, so they count only after this many in a row, as under load."""
 
 
 class Controller:
@@ -38,8 +36,9 @@ class Controller:
         self._leads: Leads = {}
         self._length, self._remaining = start, OPENING_STEPS
         self._steps = self._band = 0
-        # The latest step with a decision, a draft, a timing without prefill, and a change.
-        self._decided = self._drafted_at = self._clean_at = self._calm_since = 0
+        self._timeable = Timeable()
+        # The latest step with a decision, a draft, and a change.
+        self._decided = self._drafted_at = self._calm_since = 0
 
     @property
     def seconds(self) -> float:
@@ -126,18 +125,17 @@ class Controller:
     def _learn_acceptance(self, step: Step) -> None:
         if not step.length:
             return
-        self._drafted_at = self._steps
-        judged = step.whole_requests or step
+        judged = step.whole_requests or step.drafters_part
+        if step.drafters_part.requests:
+            self._drafted_at = self._steps
         if not judged.requests and self.current:
             # Holes only lower acceptance, so they can end drafting but must not keep it off.
-            judged = step
+            judged = step.drafters_part
         if judged.requests and self._acceptance.observe(judged) and self._decided:
             self._remaining, self._calm_since = 0, self._steps
 
     def _learn_time(self, step: Step, curve: Curve) -> None:
-        if step.steady and not step.prefill:
-            self._clean_at = self._steps
-        if not step.steady or (step.prefill and self._steps - self._clean_at <= PATIENCE):
+        if not (step.steady and self._timeable.takes(step.prefill, self._steps)):
             return
         if not step.length and step.upkeep is None:
             return

@@ -25,6 +25,8 @@ shape in doubt. A host that is busy for a moment does not."""
 OUTLIER = 4.0
 """Timings this many deviations off are ignored, unless they keep coming."""
 OUTLIER_RUN = 3
+PATIENCE = 3
+"""Steps with prefill blur a timing, so they count only after this many in a row, as under load."""
 
 Weights = list[tuple[int, float]]
 """A point of a curve: the indexes of lengths, with weights that add up to 1."""
@@ -184,6 +186,18 @@ class Costs:
             curve.age(step - self._aged[band])
         self._aged[band] = step
         return curve
+
+
+class Timeable:
+    """Says which steps' times are worth learning from."""
+
+    def __init__(self) -> None:
+        self._clean_at = 0
+
+    def takes(self, prefill: int, step: int) -> bool:
+        if not prefill:
+            self._clean_at = step
+        return not prefill or step - self._clean_at > PATIENCE
 
 
 def band_of(requests: int) -> int:

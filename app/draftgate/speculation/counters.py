@@ -4,6 +4,8 @@ from dataclasses import dataclass, fields
 from itertools import zip_longest
 from typing import Any
 
+from draftgate.speculation.lookup.matches import SOURCES
+
 
 def ratio(part: float, whole: float) -> float | None:
     """A ratio with no data is absent, not 0."""
@@ -23,6 +25,10 @@ class Counters:
     allowed_draft_tokens: int = 0
     position_draft_tokens: tuple[int, ...] = ()
     position_accepted_tokens: tuple[int, ...] = ()
+    source_drafts: tuple[int, ...] = ()
+    """This and the next two are in the order of `SOURCES`."""
+    source_draft_tokens: tuple[int, ...] = ()
+    source_accepted_tokens: tuple[int, ...] = ()
 
     def __add__(self, other: "Counters") -> "Counters":
         return self._combine(other, 1)
@@ -40,6 +46,19 @@ class Counters:
             else:
                 combined[field.name] = ours + sign * theirs
         return Counters(**combined)
+
+    @property
+    def by_source(self) -> dict[str, "Counters"]:
+        columns = (self.source_drafts, self.source_draft_tokens, self.source_accepted_tokens)
+        return {
+            source: Counters(drafts=drafts, draft_tokens=drafted, accepted_tokens=accepted)
+            for source, drafts, drafted, accepted in zip(SOURCES, *columns, strict=False)
+        }
+
+    @property
+    def of_drafter(self) -> "Counters":
+        """The drafts that no lookup replaced."""
+        return self.by_source.get("drafter", self)
 
     @property
     def acceptance_rate(self) -> float | None:

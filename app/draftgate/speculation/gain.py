@@ -13,6 +13,7 @@ STALL = 2.0
 """Time beyond this many expected steps is a stall, which length 0 would have had too."""
 PROMPT_MEMORY = 500
 """Steps over which prefill is weighed against decoding."""
+MOST_REPLACED = 0.95
 IDLE_GAIN = 0.05
 """A gain too small to pay for the memory that a drafter holds."""
 IDLE_STEPS = 200
@@ -28,7 +29,7 @@ class Reading(NamedTuple):
     busy: float = 0.0
     """Its seconds, stalls aside."""
     saved: float = 0.0
-    """The seconds that the drafter saved. Below 0, it lost them."""
+    """The seconds that the drafter saved, lookup aside. Below 0, it lost them."""
     shortfall: float = 0.0
     """What drafting lost for a request with a whole cache, in steps with no drafter."""
     regret: float = 0.0
@@ -45,11 +46,14 @@ class GainMeter:
         self._timed_bands: set[int] = set()
         self._share, self._upkeeps = 0.0, 0  # The drafter's share of a step at length 0.
         self._prefill = self._decoding = 0.0  # Their recent seconds, as with no drafter.
+        self._replaced = 0.0  # The recent share of the drafter's drafts that a lookup replaced.
+        self._drafting_shares: dict[int, float] = {}  # Its time by length, in plain steps.
 
     @property
     def upkeep(self) -> Upkeep:
         idle = self._share / (1 - self._share)
-        return Upkeep(idle, idle * self._prefill / self._decoding if self._decoding else 0.0)
+        prompts = idle * self._prefill / self._decoding if self._decoding else 0.0
+        return Upkeep(idle, prompts, self._unused)
 
     def knows(self, band: int) -> bool:
         """Whether the time of length 0 is known in a band of batch sizes."""
@@ -68,27 +72,56 @@ class GainMeter:
         """Counts a step. One with no decoding has no curve."""
         if not 0 < step.seconds < inf:
             return Reading()
-        decoding = saved = shortfall = regret = plain = 0.0
+        decoding = gained = plain = 0.0
+        reading = Reading()
         if curve:
             cost, plain = exp(curve.value(step.draft_tokens / step.requests)), exp(curve.plain)
             tokens = step.tokens / step.requests
             expected = cost if step.length else cost + (step.upkeep or 0.0)
             decoding = min(step.seconds, expected * (1 if step.prefill else STALL))
             if step.length:
-                saved = decoding * (tokens * plain / cost - 1)
-                regret = cost / plain - tokens / (1 - self._share)
-                if (judged := step.whole_requests or step).requests:
-                    shortfall = cost / plain - judged.tokens / judged.requests
+                gained = decoding * (tokens * plain / cost - 1)
+                reading = self._drafting(step, decoding, cost, plain)
+            else:
+                gained = decoding * (tokens - 1) * plain / expected
             plain *= tokens
         prefill = step.seconds - decoding if step.prefill else 0.0
         mending = min(prefill, step.mending * step.seconds)
         prefill -= mending
-        saved -= mending + self._upkeep_of(step, prefill, decoding)
+        lost = mending + self._upkeep_of(step, prefill, decoding)
         self._weigh_prompts(prefill * (1 if step.upkeep == 0 else 1 - self._share), plain)
+        extra = step.copying.extra_seconds if step.copying else 0.0
         if self.knows(band_of(step.requests) if curve else self.band):
-            self.seconds += step.seconds
-            self.plain_seconds += step.seconds + saved
-        return Reading(decoding + prefill + mending, saved, shortfall, regret)
+            self.seconds += step.seconds + extra
+            self.plain_seconds += step.seconds + gained - lost
+        busy = max(0.0, decoding + prefill + mending + extra)
+        return reading._replace(busy=busy, saved=reading.saved - lost)
+
+    def _drafting(self, step: Step, decoding: float, cost: float, plain: float) -> Reading:
+        """The drafter's own part. A draft that a lookup replaced cost time, and gave nothing."""
+        own, unused = step.drafters_part, 0.0
+        kept = own.requests / step.requests
+        self._replaced += (1 - kept - self._replaced) / PROMPT_MEMORY
+        if step.copying:
+            share = step.copying.drafter_seconds / plain
+            unused = (1 - kept) * share
+            if not step.prefill:
+                known = self._drafting_shares.get(step.length, share)
+                self._drafting_shares[step.length] = known + (share - known) / 10
+
+        def loss(part: Step, worth: float = 1.0) -> float:
+            tokens = worth * part.tokens / part.requests if part.requests else cost / plain
+            return kept * (cost / plain - tokens) + unused
+
+        saved = -decoding * loss(own) * plain / cost
+        regret = loss(own, 1 / (1 - self._share))
+        return Reading(0.0, saved, loss(step.whole_requests or own), regret)
+
+    def _unused(self, length: int) -> float:
+        if not (shares := self._drafting_shares):
+            return 0.0
+        replaced = min(self._replaced, MOST_REPLACED)
+        return shares[min(shares, key=lambda k: abs(k - length))] * replaced / (1 - replaced)
 
     def _upkeep_of(self, step: Step, prefill: float, decoding: float) -> float:
         """The drafter's time apart from drafting. It reads a prompt as it does a step at 0."""

@@ -1,6 +1,6 @@
 """Choosing: how each length compares with the current one, and which should take over."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import exp, log, sqrt
 from typing import NamedTuple
 
@@ -32,6 +32,8 @@ class Upkeep(NamedTuple):
     """For a step at length 0, until it is skipped."""
     prompts: float = 0.0
     """For reading the prompts, spread over the tokens of the answers."""
+    unused: Callable[[int], float] = lambda length: 0.0
+    """For the drafts of a length that a lookup replaces, spread over the steps that keep theirs."""
 
 
 Leads = Mapping[int, Lead]
@@ -45,7 +47,13 @@ def compare(
     our_point, our_cost = _cost(curve, ours, requests)
     plain = exp(curve.plain)
     prompts = upkeep.prompts * plain
-    our_pace = our_cost / ours.tokens + (prompts if current else 0.0)
+
+    def pace(length: int, cost: float) -> float:
+        if not length:
+            return cost
+        return (cost + upkeep.unused(length) * plain) / forecasts[length].tokens + prompts
+
+    our_pace = pace(current, our_cost)
     leads = {}
     for length, theirs in forecasts.items():
         if length != current:
@@ -53,7 +61,7 @@ def compare(
             # Two lengths share their first positions, and so the error of those.
             doubt = (sqrt(theirs.doubt) - sqrt(ours.doubt)) ** 2
             doubt += theirs.bias + ours.bias + curve.doubt(point, our_point)
-            mean = log(our_pace / (cost / theirs.tokens + (prompts if length else 0.0)))
+            mean = log(our_pace / pace(length, cost))
             noise = curve.noise + theirs.spread / theirs.tokens**2 / requests
             idle = 0.0 if length else upkeep.idle * plain / our_cost
             leads[length] = Lead(mean, sqrt(doubt) + 1e-6, cost / our_cost, noise, idle)

@@ -2,6 +2,17 @@
 
 from collections.abc import Mapping
 from operator import mul
+from typing import NamedTuple
+
+
+class Copying(NamedTuple):
+    """What a lookup did to a step."""
+
+    drafters_part: "Step"
+    """The step as the requests that kept the drafter's draft saw it."""
+    extra_seconds: float
+    """What the step took beyond its `seconds`, for drafts of another length than the drafter's."""
+    drafter_seconds: float
 
 
 class Step:
@@ -18,7 +29,9 @@ class Step:
     mending: float = 0.0
     """The share of its tokens that were computed again, to mend a cached prompt."""
     whole_requests: "Step | None" = None
-    """The step as its requests with whole drafter caches saw it, if some have holes."""
+    """The drafter's part as its requests with whole caches saw it, if some have holes."""
+    copying: Copying | None = None
+    """With it, `drafted` and `seconds` are as if every draft had had the drafter's length."""
 
     def __init__(
         self,
@@ -34,3 +47,7 @@ class Step:
         self.requests = sum(emitted.values())
         self.tokens: int = sum(map(mul, emitted, emitted.values()))
         self.draft_tokens: int = sum(map(mul, drafted, drafted.values()))
+
+    @property
+    def drafters_part(self) -> "Step":
+        return self.copying.drafters_part if self.copying else self

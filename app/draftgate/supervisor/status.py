@@ -96,7 +96,7 @@ class Status:
         warnings = []
         if stats := self.stats:
             warnings = [*self.start_warnings, *stats.warnings, *stats.length.notes]
-            if stats.counters.drafts and not canary.is_poor(stats.counters):
+            if (own := stats.counters.of_drafter).drafts and not canary.is_poor(own):
                 warnings = canary.withdrawn(warnings)
         if self.fallen_back:
             warnings.append(

@@ -118,7 +118,12 @@ class Pipeline:
 
     def _judge(self, prompts: Split) -> Results:
         model = self.with_head(self._config).models[self._name]
-        rivals = {k: v for k, v in model.drafters.items() if k in (model.drafter, self.head)}
+        # A lookup would draft the same beside any head, and hide how good this one is.
+        rivals = {
+            name: drafter.model_copy(update={"lookup": False, "lookup_length": None})
+            for name, drafter in model.drafters.items()
+            if name in (model.drafter, self.head)
+        }
         model = model.model_copy(update={"drafters": rivals})
         resolved = resolve_config(self._config.model_copy(update={"models": {self._name: model}}))
         subject = resolved.models[self._name]

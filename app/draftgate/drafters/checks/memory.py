@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -33,7 +34,11 @@ LARGE_FOR_A_BATCH = 8 * GIB
 """A tenth of an 80 GB GPU."""
 USUAL_BATCH = 256
 """vLLM's `max_num_seqs` on small GPUs. On large ones it is 1024."""
+LARGEST_BATCH = 1024
 SMALL_BATCH = 32
+NOTABLE_HISTORY, LARGE_HISTORY = 64 * MIB, 2 * GIB
+_TOKEN_ID_BYTES = 4
+_MULTIPLES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 SHORT = 3
 """The least of the lengths that were mostly fastest in AMD's sweeps."""
 
@@ -183,9 +188,9 @@ def reserve(footprint: Footprint, method: str, length: int) -> Reserve:
 
 
 def check_reserve(
-    resolved: Resolution, declared: Drafter, lengths: Lengths, report: Report
+    resolved: Resolution, declared: Drafter, lengths: Lengths, report: Report, lookup_length: int
 ) -> None:
-    longest = longest_length(declared, lengths)
+    longest = lookup_length or longest_length(declared, lengths)
     if resolved.target is None or not longest:
         return
     footprint = Footprint(resolved.target.text, resolved.engine)
@@ -195,12 +200,17 @@ def check_reserve(
         return
 
     why = f"the longest candidate, {longest}, is paid for at every length:"
+    if lookup_length:
+        why = f"the lookup's length, {longest}, is paid for at every length:"
     sentences = [
         why if lengths.candidates else f"at length {longest},",
         f"each request holds {_amount(held.size)} of each GPU's KV cache for {held.purpose}, so a "
         f"batch of {batch} would need {_amount(held.size * batch)}. Requests that do not fit wait.",
     ]
-    if shorter := _shorter(lengths, longest):
+    if lookup_length:
+        left = reserve(footprint, resolved.method, lengths.candidates[-1]).size
+        sentences.append(f"For {_amount(left)} a request, set `lookup_length: 0`.")
+    elif shorter := _shorter(lengths, longest):
         left = reserve(footprint, resolved.method, shorter).size
         sentences.append(
             f"For {_amount(left)} a request, {_shortening(declared, lengths, shorter)}."
@@ -212,8 +222,30 @@ def check_reserve(
         )
     # Lengths that the operator chose are no doubt, and must not nag from the status page.
     chosen = declared.num_speculative_tokens != AUTO or declared.candidate_lengths
-    say = report.note if chosen else report.warning
+    say = report.note if chosen or declared.lookup_length else report.warning
     say(" ".join(sentences))
+
+
+def check_history(resolved: Resolution, report: Report) -> None:
+    """The tokens of a full batch at the full context, which Model Runner V2 holds for a lookup."""
+    if resolved.target is None:
+        return
+    context = _context(resolved.engine.get("max_model_len"))
+    context = context or resolved.target.text.count("max_position_embeddings") or 0
+    batch = option_count(resolved.engine, "max_num_seqs", LARGEST_BATCH)
+    if (size := batch * context * _TOKEN_ID_BYTES) >= NOTABLE_HISTORY:
+        say = report.warning if size > LARGE_HISTORY else report.note
+        say(
+            f"lookup keeps the requests' tokens on each GPU: {_amount(size)} for {batch} requests "
+            f"of {context:,} tokens, which the KV cache then lacks. To have that back, lower "
+            "max_model_len or max_num_seqs, or set `lookup: false`."
+        )
+
+
+def _context(written: object) -> int:
+    """vLLM takes such as 32k, which is 32,000, and 32K, which is 32,768. 0 leaves it to vLLM."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(written).strip())
+    return int(float(found[1]) * _MULTIPLES[found[2]]) if found else 0
 
 
 def _shorter(lengths: Lengths, longest: int) -> int:

@@ -7,9 +7,9 @@ from collections import deque
 from typing import Any
 
 from draftgate.engine.length.graph_sizes import graph_table
-from draftgate.engine.length.obstacles import TABLE_KEY, find_obstacle
+from draftgate.engine.length.obstacles import TABLE_KEY, find_copy_obstacle, find_obstacle
 from draftgate.engine.patches import graphs
-from draftgate.messages.launch import Launch, LengthState
+from draftgate.messages.launch import Launch, LengthState, LookupState
 from draftgate.messages.steering import SETTINGS_VARIABLE, UTILITY, LengthReport, LengthSettings
 from draftgate.speculation.counters import Counters, ratio
 from draftgate.speculation.setting import AUTO, Length
@@ -19,7 +19,8 @@ LARGEST_BATCH = 2048
 """No default of vLLM's `max_num_seqs` is larger."""
 ADVICE = (
     "`auto` has kept this drafter at length 0, or gained next to nothing from it, nearly all the "
-    "time. It still holds memory. Select the drafter `none`"
+    "time. It still holds memory. Select the drafter `none`, or `ngram` if answers copy "
+    "from prompts"
 )
 NO_KV_ROOM = (
     "the drafter is off, and cannot be tried again until the KV cache has room for a second copy "
@@ -36,12 +37,12 @@ class LengthControl:
         self._launch = launch
         self._plan: LengthSettings | None = None
         self._core: Any = None
-        self._length = 0
+        self._length, self._lookup = 0, LookupState()
         self._notes: list[str] = []
         self._times: deque[tuple[float, float, float]] = deque()
 
     def prepare(self, args: argparse.Namespace) -> None:
-        """Puts the length into vLLM's arguments, with our scheduler if it is to vary."""
+        """Puts the length into vLLM's arguments, with our scheduler wherever it has work."""
         speculation = self._launch.speculation
         if speculation is None:
             return
@@ -53,35 +54,50 @@ class LengthControl:
                 start=setting.start,
                 auto=setting.auto,
                 per_request=self._launch.per_request_length,
+                lookup=speculation.lookup,
+                lookup_length=speculation.lookup_length,
+                no_copies=speculation.no_copies or find_copy_obstacle(args),
             ),
             args,
         )
+        self._lookup = LookupState(reason=plan.no_copies)
+        if plan.no_copies or not plan.candidates:
+            plan = plan.model_copy(update={"lookup_length": 0})
+        if plan.no_copies and speculation.lookup:
+            self._notes.append(f"`lookup` does not apply: {plan.no_copies}")
         if plan.candidates:
             largest = getattr(args, "max_num_seqs", None) or LARGEST_BATCH
-            config[TABLE_KEY] = graph_table(plan.candidates, largest)
-            self._notes += graphs.prepare(args, plan.candidates, setting.default)
-            if largest < len(plan.candidates) and not args.enforce_eager:
+            config[TABLE_KEY] = graph_table(plan.lengths, largest)
+            self._notes += graphs.prepare(args, plan.lengths, setting.default)
+            if largest < len(plan.lengths) and not args.enforce_eager:
                 self._notes.append(
                     f"with max_num_seqs {largest}, only that many of the candidate lengths are "
                     "sure of captured graphs, the longest first. Raise it, or declare fewer"
                 )
-        if (length := setting.longest if plan.candidates else setting.fixed) is not None:
+        if (length := plan.lengths[-1] if plan.candidates else setting.fixed) is not None:
             config["num_speculative_tokens"] = length
-        if plan.candidates or plan.per_request:
+        if plan.candidates or plan.per_request or not plan.no_copies:
             self._plan = plan
             args.scheduler_cls = SCHEDULER
             os.environ[SETTINGS_VARIABLE] = plan.model_dump_json()
 
     def _unless_obstructed(self, plan: LengthSettings, args: argparse.Namespace) -> LengthSettings:
         """What is left of it in this set-up. Notes what is not."""
-        if not (plan.candidates or plan.per_request) or not (obstacle := find_obstacle(args)):
+        if not (obstacle := find_obstacle(args)):
             return plan
         if plan.candidates:
             what = "`auto`" if plan.auto else "`candidate_lengths`"
             self._notes.append(f"{what} does not apply: {obstacle.reason}")
         if plan.per_request and not obstacle.allows_limits:
             self._notes.append(f"`per_request_length` does not apply: {obstacle.reason}")
-        return LengthSettings(per_request=plan.per_request and obstacle.allows_limits)
+        if not obstacle.allows_limits:
+            return LengthSettings(no_copies=plan.no_copies or obstacle.reason)
+        lookup = plan.auto if plan.lookup is None else plan.lookup
+        return LengthSettings(per_request=plan.per_request, lookup=lookup, no_copies=plan.no_copies)
+
+    @property
+    def takes_predictions(self) -> bool:
+        return bool(self._core and self._plan and not self._plan.no_copies)
 
     async def attach(self, engine: Any) -> None:
         """Takes the running `AsyncLLM`."""
@@ -95,16 +111,19 @@ class LengthControl:
         except Exception as error:
             self._core = None
             self._notes.append(f"the proposal length cannot be read or set: {error}")
+            self._lookup = LookupState(reason="the scheduler does not answer")
             return
         if self._plan.candidates and not all(report.steerable for report in reports):
             self._notes.append("the proposal length is fixed: vLLM cannot vary it in this set-up")
         self._gain(reports)
 
     async def read(self) -> tuple[LengthState, Counters | None]:
-        """The state, and the draft tokens that our scheduler has allowed, where it counts them."""
+        """The state, and our scheduler's counts, where it keeps them."""
         if self._plan is None or self._core is None:
-            notes = tuple(self._notes)
-            return LengthState(setting=self._length, current=self._length, notes=notes), None
+            length, notes = self._length, tuple(self._notes)
+            return LengthState(
+                setting=length, current=length, notes=notes, lookup=self._lookup
+            ), None
         reports = await self._call(None)
         busiest = max(reports, key=lambda report: report.seconds)
         notes = tuple(self._notes)
@@ -123,15 +142,15 @@ class LengthControl:
             current=busiest.current,
             gain_ratio=gain if busiest.setting == AUTO else None,
             notes=notes,
+            lookup=busiest.lookup,
         )
         if not all(report.counting for report in reports):
             return state, None
-        allowed = sum(report.allowed_draft_tokens for report in reports)
-        return state, Counters(allowed_draft_tokens=allowed)
+        return state, sum((report.counts for report in reports), Counters())
 
     async def set(self, length: Length) -> None:
         """Raises ValueError, with the reason, if the change cannot apply."""
-        if self._core is None:
+        if self._core is None or not (self._plan and self._plan.candidates):
             raise ValueError("; ".join(self._notes) or "this engine has one fixed length")
         reports = await self._call(length)
         self._times.clear()

@@ -1,4 +1,4 @@
-"""Set-ups in which the proposal length cannot change while the engine runs."""
+"""Set-ups in which the proposal length cannot change while the engine runs, or lookup cannot."""
 
 import argparse
 import copy
@@ -51,6 +51,15 @@ def find_obstacle(args: argparse.Namespace) -> Obstacle | None:
     if not args.enforce_eager and _has_mamba_layers(args):
         reason = "vLLM captures graphs for Mamba layers at one length only"
         return Obstacle(reason, allows_limits=True)
+    return None
+
+
+def find_copy_obstacle(args: argparse.Namespace) -> str | None:
+    """Why the engine's options allow no copy to take a draft's place."""
+    if getattr(args, "watermark_config", None):
+        return "a watermark ties the drafts to the drafter's probabilities"
+    if (getattr(args, "prefill_context_parallel_size", None) or 1) > 1:
+        return "under prefill context parallelism, vLLM reorders the drafts between ranks"
     return None
 
 

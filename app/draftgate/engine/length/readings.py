@@ -1,7 +1,7 @@
 """The edge of the package: vLLM's scheduler objects and statistics, read into typed values."""
 
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from draftgate.messages.steering import ACTION, DrafterAction, WorkerReport
 from draftgate.speculation.counters import Counters
@@ -10,8 +10,15 @@ REQUEST_KEY = "num_speculative_tokens"
 # On vLLM's V1 runner the other methods can only draft their full length, so we cut their drafts.
 V1_VARIABLE_METHODS = ("ngram", "eagle", "eagle3", "mtp", "draft_model")
 
-Decoding = tuple[list[str], list[list[int]]]
-"""Request ids, and the tokens that each gained."""
+
+class Decoding(NamedTuple):
+    """A step's live, decoding requests."""
+
+    ids: list[str]
+    tokens: list[list[int]]
+    """Those that each gained. vLLM trims them in place at a stop."""
+    gained: list[int]
+    """Their numbers before that."""
 
 
 class Layout(NamedTuple):
@@ -40,11 +47,31 @@ def layout(scheduler: Any) -> Layout | None:
     if scheduler.dynamic_sd_lookup is None:
         return None
     config = scheduler.vllm_config
-    drafter = config.speculative_config
-    cuts = not getattr(config, "use_v2_model_runner", True) and (
-        drafter.method not in V1_VARIABLE_METHODS or drafter.parallel_drafting
-    )
-    return Layout(bool(cuts), config.parallel_config.pipeline_parallel_size)
+    cuts = runner(scheduler) != "v2" and drafts_full_length(config.speculative_config)
+    return Layout(cuts, config.parallel_config.pipeline_parallel_size)
+
+
+def drafts_full_length(drafter: Any) -> bool:
+    """Under Model Runner V1."""
+    return bool(drafter.method not in V1_VARIABLE_METHODS or drafter.parallel_drafting)
+
+
+def runner(scheduler: Any) -> Literal["v1", "async v1", "v2"]:
+    config = scheduler.vllm_config
+    if getattr(config, "use_v2_model_runner", True):
+        return "v2"
+    return "async v1" if config.scheduler_config.async_scheduling else "v1"
+
+
+def longest_draft(scheduler: Any, requests: int) -> int:
+    """A longer one would not let all these requests into one step."""
+    return int(min(scheduler.num_spec_tokens, scheduler.max_num_scheduled_tokens // requests - 1))
+
+
+def awaits_draft(request: Any) -> bool:
+    """Whether it is decoding, and the scheduler has all its tokens."""
+    is_current = request.num_computed_tokens == request.num_tokens - 1
+    return bool(request.sampling_params and not request.is_prefill_chunk and is_current)
 
 
 def runs_on_ray(scheduler: Any) -> bool:
@@ -95,7 +122,7 @@ def decoding(output: Any, result: Any, live: Container[str]) -> Decoding:
     resumed = getattr(cached, "resumed_req_ids", ())
     only_decodes = only_decodes and not resumed and len(tokens) == len(ids)
     if only_decodes and all(tokens) and all(map(live.__contains__, ids)):
-        return ids, tokens
+        return Decoding(ids, tokens, list(map(len, tokens)))
     sampled = dict(zip(ids, tokens, strict=False))
     sizes, drafts = output.num_scheduled_tokens, output.scheduled_spec_decode_tokens
     ids = [
@@ -103,12 +130,18 @@ def decoding(output: Any, result: Any, live: Container[str]) -> Decoding:
         for key, produced in zip(cached.req_ids, cached.num_output_tokens, strict=True)
         if produced and key in live and sampled.get(key) and (key in drafts or sizes[key] == 1)
     ]
-    return ids, [sampled[key] for key in ids]
+    tokens = [sampled[key] for key in ids]
+    return Decoding(ids, tokens, list(map(len, tokens)))
 
 
 def worker_report(result: Any) -> WorkerReport | None:
     found: WorkerReport | None = getattr(getattr(result, "req_ids", None), "report", None)
     return found
+
+
+def worker_matches(result: Any) -> dict[str, int]:
+    matches = getattr(result.req_ids, "matches", None)
+    return dict(zip(result.req_ids, matches, strict=True)) if matches else {}
 
 
 def has_sampled(result: Any) -> bool:

@@ -8,6 +8,7 @@ from draftgate.engine.length.holes import Holes
 from draftgate.engine.length.readings import Batch
 from draftgate.engine.patches.apply import apply
 from draftgate.messages.steering import ACTION, DrafterAction, DrafterTiming, WorkerReport
+from draftgate.speculation.costs import band_of
 from draftgate.speculation.gain import Reading
 from draftgate.speculation.rest import Rest
 from draftgate.speculation.step import Step
@@ -16,8 +17,6 @@ _NO_HOOK = "this vLLM's model runner has no way to skip it that draftgate knows"
 _NO_HOLES = "draftgate cannot follow what it would miss in this vLLM's KV cache"
 _CONNECTOR = "a KV connector would pass the holes in its cache on to other engines"
 _RAY = "workers that Ray starts may miss draftgate's settings, and all must agree"
-_SIMILAR = 0.25
-"""An earlier step's timing stands for this one if their tokens differ by this share at most."""
 
 
 class Skipping:
@@ -27,7 +26,7 @@ class Skipping:
         self.action: DrafterAction = "run"
         self._scheduler, self._guard = scheduler, guard
         self._able = self._tries = self._mends = False
-        self._timing: DrafterTiming | None = None
+        self._timings: dict[tuple[int, int], DrafterTiming] = {}
         self._rest = Rest()
         self._holes: Holes | None = None
 
@@ -82,17 +81,24 @@ class Skipping:
         self.obstacle = self._set_up(report)
         self._able = self.obstacle is None
 
-    def upkeep(self, batch: Batch, report: WorkerReport | None) -> float | None:
-        """The drafter's time in a step, for `Step.upkeep`."""
+    def drafter_seconds(
+        self, batch: Batch, length: int, report: WorkerReport | None
+    ) -> float | None:
+        """The drafter's time in a step, if known. Where it cannot be timed it counts as 0."""
         if not self._able:
             # Until that is decided, length 0 must not be timed with a drafter that may be skipped.
             return 0.0 if self.obstacle else None
-        action, tokens = batch.action, batch.tokens
-        # On a GPU a timing comes some steps late, so the last one stands in until the next.
-        timing = self._timing = (report and report.timing) or self._timing
-        if action == "time" and timing and abs(timing.tokens - tokens) <= _SIMILAR * tokens:
-            return timing.seconds
-        return 0.0 if action == "skip" else None
+        # On a GPU a timing comes some steps late, so the last of a like step stands in.
+        if timing := report and report.timing:
+            self._timings[timing.length, band_of(timing.tokens)] = timing
+        if batch.action == "skip":
+            return 0.0
+        timing = self._timings.get((length, band_of(batch.tokens)))
+        return timing.seconds if timing else None
+
+    def upkeep(self, batch: Batch, drafter_seconds: float | None) -> float | None:
+        """For `Step.upkeep`."""
+        return None if self._able and batch.action == "run" else drafter_seconds
 
     def ended(self, step: Step, reading: Reading) -> None:
         self._rest.observe(reading, step.mending, bool(self.holed))

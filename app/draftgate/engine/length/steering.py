@@ -14,11 +14,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from draftgate.engine.length import readings
 from draftgate.engine.length.readings import Batch, Decoding
 from draftgate.engine.length.skipping import Skipping
-from draftgate.engine.length.steps import count_step, count_whole_requests
+from draftgate.engine.length.steps import count_step, count_whole_requests, without_copies
+from draftgate.engine.lookup.copying import Copying, Plan
+from draftgate.engine.lookup.rows import Rows, by_source
 from draftgate.engine.patches.apply import apply
 from draftgate.messages.steering import LengthReport, LengthSettings
 from draftgate.speculation.controller import Controller
+from draftgate.speculation.counters import Counters
 from draftgate.speculation.gain import Reading
+from draftgate.speculation.lookup.policy import Timing
 from draftgate.speculation.setting import AUTO, Length, offered, opening
 from draftgate.speculation.step import Step
 
@@ -39,6 +43,10 @@ class _Flight(NamedTuple):
     """Whether the drafter does the same after it as after the step before."""
     mending: float
     """The share of its tokens that are computed again, to mend a cached prompt."""
+    next_length: int
+    drafted: Plan | None
+    plan: Plan | None
+    """The lookup's for the step's own drafts, and for those that are made after it."""
 
 
 class Steering:
@@ -58,7 +66,10 @@ class Steering:
         self._skipping = Skipping(scheduler, self.guard)
         self._action = self._skipping.action
         self._ended, self._counting = 0.0, True
-        self._allowed = 0
+        self._counts = Counters()
+        self._copying = Copying(scheduler, plan)
+        self._plans: deque[Plan | None] = deque([None], maxlen=1)
+        self._width = self._fixed
         apply("length_control", self._take_over)
 
     def guard(self, hook: Callable[..., Any], *args: Any) -> Any:
@@ -69,6 +80,7 @@ class Steering:
                 logger.exception("The proposal length is fixed from now on")
                 self._fault = f"{type(error).__name__}: {error}"
             self._skipping.stop("the length control failed")
+            self._copying.stop("the length control failed")
             if self._auto:
                 self._auto, self._fixed = False, self._plan.start
             return None
@@ -82,6 +94,7 @@ class Steering:
             return
         self._scheduler.dynamic_sd_lookup = self
         self._lengths = deque([plan.start] * layout.lag, maxlen=layout.lag)
+        self._plans = deque([None] * layout.lag, maxlen=layout.lag)
         self._fixed, self._steerable, self._cuts = plan.start, True, layout.cuts
         if AUTO in offered(plan.candidates):
             first = opening(plan.candidates, plan.start)
@@ -89,15 +102,18 @@ class Steering:
             self._auto = plan.auto
 
     def __getitem__(self, requests: int) -> int:
-        chosen = self.guard(self._choose, requests)
-        self._chosen = self._fixed if chosen is None else chosen
-        return self._longest if self._cuts else self._chosen
+        self._chosen, self._width = self.guard(self._choose, requests) or (self._fixed,) * 2
+        return self._longest if self._cuts else self._width
 
-    def _choose(self, requests: int) -> int:
-        if not (controller := self._auto and self._controller):
-            return self._skipping.steer(self._fixed, self._fixed, None)
-        length = controller.choose(requests, not self._skipping.resting)
-        return self._skipping.steer(length, controller.current, controller.challenger)
+    def _choose(self, requests: int) -> tuple[int, int]:
+        """The drafter's length, and the step's, which a lookup can raise."""
+        if controller := self._auto and self._controller:
+            asked = controller.choose(requests, not self._skipping.resting)
+            length = self._skipping.steer(asked, controller.current, controller.challenger)
+            is_probe = asked != controller.current
+        else:
+            length, is_probe = self._skipping.steer(self._fixed, self._fixed, None), False
+        return length, self._copying.choose(requests, length, is_auto=self._auto, is_probe=is_probe)
 
     def change(self, length: Length) -> str | None:
         """Returns the reason if the change cannot apply."""
@@ -124,12 +140,14 @@ class Steering:
             seconds=self._controller.seconds if self._controller else 0.0,
             plain_seconds=self._controller.plain_seconds if self._controller else 0.0,
             counting=self._counting,
-            allowed_draft_tokens=self._allowed,
+            counts=self._counts,
+            lookup=self._copying.state(self._auto),
             unskippable=self._skipping.obstacle if 0 in self._plan.candidates else None,
             lacks_kv_room=self._skipping.lacks_kv_room,
         )
 
     def admit(self, request: Any) -> None:
+        self._copying.admit(request)
         self._limits.pop(request.request_id, None)
         limit = readings.request_limit(request) if self._plan.per_request else None
         if limit is not None and limit < self._longest:
@@ -137,9 +155,10 @@ class Steering:
 
     def cut_drafts(self) -> None:
         # Always a new list: under async scheduling all requests share one.
-        if self._cuts and (length := self._lengths[-1]) < self._longest:
+        if self._cuts and self._width < self._longest:
             for request in self._scheduler.running:
-                request.spec_token_ids = request.spec_token_ids[:length]
+                if not self._copying.is_copied(request.request_id):
+                    request.spec_token_ids = request.spec_token_ids[: self._width]
         for request_id, limit in list(self._limits.items()):
             if request := self._scheduler.requests.get(request_id):
                 request.spec_token_ids = request.spec_token_ids[:limit]
@@ -147,6 +166,11 @@ class Steering:
                 del self._limits[request_id]
 
     def scheduled(self, output: Any) -> None:
+        if not self._steerable and (requests := len(output.num_scheduled_tokens)):
+            length = output.num_spec_tokens_to_schedule
+            self._copying.choose(requests, length, is_auto=False, is_probe=False)
+        # First: a skipped drafter fills a step's length only on this order.
+        self._copying.scheduled(output)
         mending = self._skipping.scheduled(output) if self._steerable else 0.0
         if not (batch := readings.batch(output)).sizes:
             return
@@ -154,12 +178,21 @@ class Steering:
         length = self._lengths[0]
         settled = self._lengths.count(length) == len(self._lengths)
         held = chosen == length and self._action == self._skipping.action
-        self._flights.append(_Flight(output, batch, self._clock(), length, settled, held, mending))
+        plans = self._plans[0], self._copying.plan
+        self._flights.append(
+            _Flight(output, batch, self._clock(), length, settled, held, mending, chosen, *plans)
+        )
         self._lengths.append(chosen)
+        self._plans.append(self._copying.plan)
         self._action = self._skipping.action
 
+    def replace_drafts(self, drafts: Any) -> None:
+        self._copying.replace(drafts.req_ids, drafts.draft_token_ids)
+
+    def tell_clients(self, outputs: Any) -> None:
+        self._copying.tell_clients(outputs)
+
     def decoding(self, output: Any, result: Any) -> Decoding:
-        """The step's live, decoding requests. vLLM will trim their tokens in place at a stop."""
         return readings.decoding(output, result, self._scheduler.requests)
 
     def ended(self, output: Any, decoding: Decoding | None, result: Any) -> None:
@@ -170,27 +203,36 @@ class Steering:
             return
         while (flight := self._flights.popleft()).output is not output:
             pass
-        self._allow(flight.length, decoding[0])
+        rows = self._copying.ended(flight.batch, decoding, result, flight.drafted, flight.plan)
+        counts = by_source(flight.batch, decoding, rows)
+        self._counts += counts + self._allowed(flight.length, decoding.ids)
         self._counting = True
         if self._steerable:
-            step = self._step(flight, decoding, result)
+            step = self._step(flight, decoding, result, rows)
             self._skipping.ended(step, self._learn(step, flight))
 
-    def _allow(self, length: int, ids: list[str]) -> None:
+    def _allowed(self, length: int, ids: list[str]) -> Counters:
         """Only the scheduler knows the length that each request had."""
+        allowed = length * len(ids)
         if self._limits:
-            self._allowed += sum(min(length, self._limits.get(key, length)) for key in ids)
-        else:
-            self._allowed += length * len(ids)
+            allowed = sum(min(length, self._limits.get(key, length)) for key in ids)
+        return Counters(allowed_draft_tokens=allowed)
 
-    def _step(self, flight: _Flight, decoding: Decoding, result: Any) -> Step:
+    def _step(self, flight: _Flight, decoding: Decoding, result: Any, rows: Rows | None) -> Step:
         skipping, batch, report = self._skipping, flight.batch, readings.worker_report(result)
         step = count_step(batch, decoding, flight.length, self._seconds_of(flight), flight.held)
-        step.upkeep, step.mending = skipping.upkeep(batch, report), flight.mending
+        drafter = skipping.drafter_seconds(batch, flight.next_length, report)
+        if rows and (policy := self._copying.policy) and self._auto:
+            verified = step.draft_tokens / step.requests
+            timing = Timing(step.requests, verified, step.prefill, step.seconds, drafter or 0.0)
+            if flight.held and flight.settled and drafter is not None:
+                policy.timed(timing, flight.length)
+            step = without_copies(step, rows, timing, policy)
+        step.upkeep, step.mending = skipping.upkeep(batch, drafter), flight.mending
         if skipping.undecided and readings.has_sampled(result):
             skipping.begin(report)
         if step.length and (holed := skipping.holed):
-            step.whole_requests = count_whole_requests(batch, decoding, step, holed)
+            step.whole_requests = count_whole_requests(batch, decoding, step, holed, rows)
         return step
 
     def _seconds_of(self, flight: _Flight) -> float:
@@ -239,4 +281,10 @@ class SteeredScheduler(_Base):  # type: ignore[misc]
         decoding = self.steering.guard(self.steering.decoding, output, result)
         outputs = super().update_from_output(output, result, *args, **kwargs)
         self.steering.guard(self.steering.ended, output, decoding, result)
+        self.steering.guard(self.steering.tell_clients, outputs)
         return outputs
+
+    def update_draft_token_ids(self, drafts: Any, *args: Any, **kwargs: Any) -> Any:
+        # Before vLLM's, which cuts them to what a schema allows.
+        self.steering.guard(self.steering.replace_drafts, drafts)
+        return super().update_draft_token_ids(drafts, *args, **kwargs)

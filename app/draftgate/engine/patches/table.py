@@ -8,6 +8,7 @@ from types import ModuleType
 
 from draftgate.config.vllm.versions import NAMES, since
 from draftgate.engine import network
+from draftgate.engine.lookup import merging
 from draftgate.engine.patches import drafter_switch, graphs, reports, suffix, triton_interpreter
 from draftgate.engine.patches.answers import limits, lora, seeds
 from draftgate.engine.patches.v032 import named_logprobs, processors, sampler
@@ -67,6 +68,25 @@ PATCHES = (
         _SKIPPING,
         _UNSKIPPED,
         on_import=drafter_switch.patch_v2,
+    ),
+    Patch(
+        "lookup",
+        "vllm.v1.worker.gpu.model_runner",
+        "Puts copies from a request's own text, or from its prediction, among the drafts.",
+        "only the drafter drafts, and `prediction` gains nothing",
+    ),
+    Patch(
+        "lookup_history",
+        "vllm.v1.worker.gpu.model_runner",
+        "Keeps the requests' tokens on the GPU, where the lookup searches them.",
+        "the lookup reads them from host memory, which is slower",
+        on_import=merging.keep_history_on_device,
+    ),
+    Patch(
+        "predictions",
+        "vllm.entrypoints.openai.chat_completion.serving",
+        "Takes a request's `prediction` to the scheduler, and adds its counts to `usage`.",
+        "`prediction` is ignored",
     ),
     Patch(
         "cache_holes",

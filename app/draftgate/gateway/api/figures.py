@@ -24,6 +24,11 @@ def figures(supervisor: Supervisor) -> views.Figures:
         tokens_per_step=recent.tokens_per_step,
         proposal_length=recent.proposal_length,
         position_acceptance_rate=list(recent.position_acceptance_rates),
+        sources={
+            source: views.SourceFigures.model_validate(counts, from_attributes=True)
+            for source, counts in recent.by_source.items()
+            if counts.draft_tokens
+        },
     )
 
 
@@ -49,6 +54,7 @@ def model_view(fleet: Fleet, supervisor: Supervisor, recorder: Recorder | None) 
         num_speculative_tokens=length.setting,
         current_length=length.current,
         candidate_lengths=list(length.candidates),
+        lookup=length.lookup,
         requests_in_flight=supervisor.gate.in_flight,
         restarts=dict(status.restarts),
         vllm_version=stats.vllm_version if stats else None,

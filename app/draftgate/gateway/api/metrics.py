@@ -10,6 +10,7 @@ from draftgate.capture.recorder import Recorders
 from draftgate.gateway.api.figures import figures
 from draftgate.gateway.relay.tally import Tally
 from draftgate.host.log_queue import dropped_lines
+from draftgate.speculation.lookup.matches import SOURCES
 from draftgate.supervisor.fleet import Fleet
 
 _SAMPLE = re.compile(r"([^{ ]+)(?:\{(.*)\})? ([^}]*)")
@@ -24,6 +25,9 @@ _COUNTERS = {
     "accepted_tokens": "Draft tokens accepted.",
     "position_draft_tokens": "Draft tokens verified, by position in the proposal.",
     "position_accepted_tokens": "Draft tokens accepted, by position in the proposal.",
+    "source_drafts": "Proposals verified, by where they came from.",
+    "source_draft_tokens": "Draft tokens verified, by where they came from.",
+    "source_accepted_tokens": "Draft tokens accepted, by where they came from.",
     "decode_steps": "Decode steps, summed over requests.",
     "decode_tokens": "Tokens that decode steps gave.",
     "allowed_draft_tokens": "Proposal lengths allowed, summed over decode steps.",
@@ -179,11 +183,12 @@ def _family(
     text: str,
     sources: dict[tuple[str, str, str], object],
 ) -> Metric:
-    by_position = field.startswith("position_")
-    family = kind(f"draftgate_{field}", text, labels=[*_LABELS, *["position"] * by_position])
+    split = [label for label in ("position", "source") if field.startswith(f"{label}_")]
+    family = kind(f"draftgate_{field}", text, labels=[*_LABELS, *split])
     for labels, source in sources.items():
         values = getattr(source, field)
-        for position, value in enumerate(values if by_position else [values]):
+        for index, value in enumerate(values if split else [values]):
+            own = [SOURCES[index] if label == "source" else str(index) for label in split]
             if value is not None:
-                family.add_metric([*labels, *[str(position)] * by_position], value)
+                family.add_metric([*labels, *own], value)
     return family

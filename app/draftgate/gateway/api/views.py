@@ -5,10 +5,15 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from draftgate.config import fields
-from draftgate.messages.launch import PatchState
+from draftgate.messages.launch import LookupState, PatchState
 from draftgate.speculation.setting import Length
 from draftgate.supervisor.reload.report import ReloadReport
 from draftgate.supervisor.status import State
+
+
+class SourceFigures(BaseModel):
+    draft_tokens: int
+    accepted_tokens: int
 
 
 class Figures(BaseModel):
@@ -22,6 +27,8 @@ class Figures(BaseModel):
     tokens_per_step: float | None
     proposal_length: float | None
     position_acceptance_rate: list[float | None]
+    sources: dict[str, SourceFigures] = {}
+    """Those that have drafted."""
 
 
 class Moment(BaseModel):
@@ -71,6 +78,7 @@ class ModelView(BaseModel):
     num_speculative_tokens: Length
     current_length: int
     candidate_lengths: list[int]
+    lookup: LookupState = LookupState()
     requests_in_flight: int
     restarts: dict[str, int]
     vllm_version: str | None

@@ -63,7 +63,7 @@ async def _warm(client: EngineClient, setup: Setup, kept: KeptState) -> tuple[st
     learned = choice.plan.speculation and choice.plan.speculation.learned
     warnings = (
         versions.warning(stats.vllm_version),
-        canary.warning(choice.drafter, stats.counters) if learned else None,
+        canary.warning(choice.drafter, stats.counters.of_drafter) if learned else None,
         *await kept.restore(client, setup.adapters),
     )
     return tuple(filter(None, warnings))

@@ -1,0 +1,1 @@
+"""Drafts copied from a request's own text or its prediction, in place of the drafter's."""

@@ -1,0 +1,1 @@
+"""Drafting by copying from a request's own text, or from its prediction."""
