@@ -27,6 +27,13 @@ def cpu_clock(*pids: int) -> Clock:
     return lambda: sum(sum(process.cpu_times()[:2]) for process in family)
 
 
+def with_clock(start: Callable[[], str]) -> tuple[str, Clock]:
+    """Starts a server. Gives its URL, and the clock of the processes that it is made of."""
+    before = psutil.Process().children()
+    url = start()
+    return url, cpu_clock(*(new.pid for new in psutil.Process().children() if new not in before))
+
+
 @dataclass(frozen=True)
 class Run:
     tokens: int

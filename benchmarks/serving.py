@@ -8,18 +8,16 @@ import statistics
 import tempfile
 from pathlib import Path
 
-import psutil
-
 from benchmarks.common import (
     MODEL,
     ONE_THREAD,
     Clock,
     chats,
-    cpu_clock,
     interleave,
     paired_ratio,
     streams_to,
     timed,
+    with_clock,
 )
 from benchmarks.prompts import CHAT, CODE_EDIT
 from benchmarks.stock import vllm_serve
@@ -40,13 +38,6 @@ CELLS = {
     "chat, 16": (CHAT, 16),
 }
 OURS, SAME, NONE, DEFAULTS = "draftgate", "same settings", "no drafter", "default settings"
-
-
-def start_timed(arm: str, stack: contextlib.ExitStack, log: Path) -> tuple[str, Clock]:
-    """A server's URL, and the clock of the processes that it is made of."""
-    before = psutil.Process().children()
-    url = start(arm, stack, log)
-    return url, cpu_clock(*(new.pid for new in psutil.Process().children() if new not in before))
 
 
 def start(arm: str, stack: contextlib.ExitStack, log: Path) -> str:
@@ -82,7 +73,10 @@ def main() -> None:
     parser.add_argument("--against", nargs="+", choices=others, default=[SAME, NONE])
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as logs, contextlib.ExitStack() as stack:
-        servers = {arm: start_timed(arm, stack, Path(logs, arm)) for arm in (OURS, *args.against)}
+        servers = {
+            arm: with_clock(functools.partial(start, arm, stack, Path(logs, arm)))
+            for arm in (OURS, *args.against)
+        }
         for server in servers.values():
             asyncio.run(burst(*server, chats(CODE_EDIT[:2], max_tokens=24)))
         print(
