@@ -4,6 +4,7 @@ Its engine options say how it starts, and a request's `act` says what happens to
 """
 
 import asyncio
+import hashlib
 import json
 import os
 import signal
@@ -120,6 +121,8 @@ async def answer(request, body):
             return web.json_response(chunk("x" * body["size"]))
         return web.json_response(chunk("done") | (seen | {"env": dict(os.environ)} if act else {}))
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    if "noted" in body:
+        return await noted_stream(request, body, response)
     await response.prepare(request)
     token = event(chunk("x" * body.get("size", 4)))
     for _ in range(0 if failed else body.get("max_tokens", 3)):
@@ -137,10 +140,44 @@ async def answer(request, body):
     return response
 
 
+async def noted_stream(request, body, response):
+    """One that another engine can continue. Its tokens are the numbers from 0."""
+    weights = f"{digest(loaded['target'])} {adapters.get(body.get('model'))}"
+    start, done = f"{json.dumps(['start', weights])}\n", 0
+    if notes := request.get("notes"):
+        if not notes.startswith(start):
+            return web.json_response({"error": {"message": "it had other weights"}}, status=409)
+        done = int(request.headers["x-draftgate-resume"].split()[1])
+        assert notes.count("\n") == done + 1
+    await response.prepare(request)
+    first = b"" if notes else b":draftgate " + start.encode()
+    head, tail = event(chunk("TEXT")).split(b"TEXT")
+    for number in range(done, body["max_tokens"]):
+        if number in (body.get("kills_at"), done + body.get("kills_after", 1e9)):
+            await asyncio.sleep(0.1)
+            os._exit(1)
+        await step(body.get("delay", 0))
+        noted = b'[["o",0,[[0,[%d],"%d",null,null,null]],null]]' % (number, number)
+        noted = b"end" if number == body.get("ends_notes_at") else noted
+        text = b"%d" % number + b" " * body.get("size", 0)
+        await response.write(b"%s:draftgate %s\n%s%s%s" % (first, noted, head, text, tail))
+        first = b""
+    await response.write(b"data: [DONE]\n\n")
+    return response
+
+
+def digest(weights):
+    return hashlib.sha256(weights.encode()).hexdigest()[:16]
+
+
 async def generate(request):
     if request.content_type == "multipart/form-data":
         return described(request, type=request.content_type, size=len(await request.read()))
-    body = await request.json()
+    data, size = (
+        await request.read(),
+        int(request.headers.get("x-draftgate-resume", "0").split()[0]),
+    )
+    request["notes"], body = data[:size].decode(), json.loads(data[size:])
     if request.path == "/v1/responses" and "request_id" in body:
         adapter = body["model"] if body["model"] in adapters else ""
         data = b"x" * body.get("stored_size", 1)
@@ -169,6 +206,7 @@ async def abilities(request):
     routes = options.get("routes") or json.loads(os.environ["STAND_IN_ROUTES"])
     return web.json_response(
         {"tasks": options.get("tasks", ["generate"]), "routes": routes, "stores_responses": True}
+        | {"weights": digest(loaded["target"])}
     )
 
 
@@ -214,6 +252,7 @@ async def stats(request):
     version = options.get("version", "0.32.0")
     return web.json_response(
         {"vllm_version": version, "counters": counters, "length": length, **state}
+        | {"adapters": {name: digest(weights) for name, weights in adapters.items()}}
     )
 
 

@@ -16,7 +16,8 @@ TOTALS = ("draft_tokens", "decode_steps", "decode_tokens", "allowed_draft_tokens
 
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
-    model = FIVE["eagle3"].model(candidate_lengths=CANDIDATES) | {"per_request_length": True}
+    model = FIVE["eagle3"].model(candidate_lengths=CANDIDATES, lookup=False)
+    model |= {"per_request_length": True}
     cycle = Cycle(tmp_path_factory.mktemp("cycle"))
     config = {"server": {"metrics_window": 5}, "models": {"tiny": model}}
     with serve(config, env=cycle.env) as served:

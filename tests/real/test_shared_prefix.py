@@ -10,6 +10,7 @@ import pytest
 
 from draftgate.config.vllm.versions import NEWEST, OLDEST
 from tests.harness import serve, wait_for
+from tests.real import copying
 from tests.real.cycle import FORKED_WORKERS, KEEP_ASYNC, NO_SPINNING, TOKENS, Cycle, off
 from tests.tiny import ALPHABET, Pair, expected_counts, greedy_text
 
@@ -79,7 +80,15 @@ def test_holes_in_a_cached_prefix_lower_acceptance_until_one_request_has_mended_
     assert [(share, prefills(steps)) for share, steps in after] == [(1, 1), (1, 0)]
 
 
-def test_a_trial_mends_a_shared_prefix_once_and_drafting_resumes_with_no_other_loss(cycle, vllm):
+@pytest.fixture
+def head_alone(cycle):
+    with cycle.switch("no-lookup"):
+        yield
+
+
+def test_a_trial_mends_a_shared_prefix_once_and_drafting_resumes_with_no_other_loss(
+    cycle, vllm, head_alone
+):
     bystander = new_prefix()
     assert acceptance(cycle, bystander)[0] == 1
     cycle.select("auto")
@@ -104,3 +113,12 @@ def test_a_trial_mends_a_shared_prefix_once_and_drafting_resumes_with_no_other_l
 
 def test_skipped_steps_sample_as_drafted_ones_do(cycle):
     cycle.assert_skipped_steps_sample_alike()
+
+
+def test_lookup_and_predictions_draft_ahead_of_what_the_scheduler_has_seen(cycle):
+    cycle.select("auto")
+    counts = copying.assert_copies_its_own_text(cycle.gateway, 150)
+    assert sum(map(bool, counts.position_accepted_tokens)) == 15
+    copying.assert_copies_nothing_of_another_request(cycle.gateway)
+    cycle.select(LENGTH)
+    copying.assert_a_wrong_prediction_changes_nothing(cycle.gateway)

@@ -10,7 +10,7 @@ import uvloop
 from setproctitle import setproctitle
 
 from draftgate.cli import arguments
-from draftgate.config.keys import Keys, load_keys, peer_key
+from draftgate.config.keys import Keys, load_keys, require_peer_key
 from draftgate.config.load import overruled
 from draftgate.config.nodes import nodes_of
 from draftgate.config.schema import Server
@@ -88,18 +88,19 @@ def run(argv: list[str], policy: Policy | None = None) -> int:
     def read() -> Reread:
         _, again = arguments.parse(parser, argv)
         beaten = overruled(again.config, args.config.expanduser()) if args.config else ()
+        require_peer_key(keys, again.config)
         return Reread(again.config, again.api_keys, beaten)
 
-    shared = peer_key(os.environ) if (nodes := nodes_of(loaded.config)) else b""
-    if nodes and nodes.follows:
+    require_peer_key(keys, loaded.config)
+    if (nodes := nodes_of(loaded.config)) and nodes.follows:
         follower = Follower(
-            loaded.config, nodes, shared, policy or Policy(), skip_check=args.skip_check
+            loaded.config, nodes, keys.peer, policy or Policy(), skip_check=args.skip_check
         )
         uvloop.run(follow(follower, lambda: read().config))
         return 0
 
     async def lead() -> None:
-        fleet = Fleet(loaded.config, shared, policy or Policy(), skip_check=args.skip_check)
+        fleet = Fleet(loaded.config, keys.peer, policy or Policy(), skip_check=args.skip_check)
         await _serve(fleet, keys, read if args.config else None)
 
     uvloop.run(lead())

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, PlainValidator, TypeAdapter
 
@@ -131,6 +132,19 @@ def _duration(value: Any) -> Any:
     return float(found[1]) * _SECONDS[found[2]]
 
 
+def _url(value: Any) -> str | None:
+    if value is None or is_off(value) or not str(value).strip():
+        return None
+    try:
+        parts = urlsplit(text := str(value).strip().rstrip("/"))
+        is_plain = not (parts.query or parts.fragment or parts.username) and parts.port != 0
+    except ValueError:
+        is_plain = False
+    if not (is_plain and parts.scheme in ("http", "https") and parts.hostname):
+        raise ValueError("give a URL such as http://draftgate:8000, with no login and no query")
+    return text.removesuffix("/v1")
+
+
 def _checkpoint(source: str) -> str:
     source = _name(source)
     return str(Path.home() / source[2:]) if source.startswith("~/") else source
@@ -212,3 +226,4 @@ Size = Annotated[int, BeforeValidator(_size)]
 Options = Annotated[dict[str, Any], AfterValidator(_options)]
 Environment = Annotated[dict[str, str], BeforeValidator(_environment)]
 AccessLog = Annotated[Literal["text", "json", "off"], BeforeValidator(_access_log)]
+Url = Annotated[str | None, BeforeValidator(_url)]

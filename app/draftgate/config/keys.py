@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from draftgate.config.fields import tenant_name
 from draftgate.config.files import read_text
+from draftgate.config.nodes import nodes_of
+from draftgate.config.schema import Config
 from draftgate.errors import ConfigError
 
 API, ADMIN, PEER = "DRAFTGATE_API_KEY", "DRAFTGATE_ADMIN_KEY", "DRAFTGATE_PEER_KEY"
@@ -47,10 +49,15 @@ class KeyRing:
 class Keys(NamedTuple):
     api: KeyRing
     admin: KeyRing
+    peer: bytes = b""
+    """The digest of the secret that replicas share, or empty."""
 
 
 def load_keys(flag_keys: Iterable[str], environ: Mapping[str, str]) -> Keys:
-    return Keys(api_keys(flag_keys, environ), _ring(ADMIN, environ))
+    peers = _ring(PEER, environ).keys
+    if len(peers) > 1:
+        raise ConfigError(f"{PEER} holds {len(peers)} keys. Keep one, the same on every server")
+    return Keys(api_keys(flag_keys, environ), _ring(ADMIN, environ), next(iter(peers), b""))
 
 
 def api_keys(flag_keys: Iterable[str], environ: Mapping[str, str]) -> KeyRing:
@@ -95,13 +102,16 @@ def parse_keys(text: str) -> Parsed:
     return Parsed({key: tenant for key, tenant in keys.items() if key not in disputed}, problems)
 
 
-def peer_key(environ: Mapping[str, str]) -> bytes:
-    if len(keys := _ring(PEER, environ).keys) != 1:
-        raise ConfigError(
-            f"a model that spans nodes needs {PEER}: one secret, the same on every node. Make it "
-            "with `openssl rand -hex 32`"
+def require_peer_key(keys: Keys, config: Config) -> None:
+    spans_nodes = nodes_of(config) is not None
+    if not keys.peer and (spans_nodes or config.server.failover_url):
+        what, whom = (
+            ("a model that spans nodes", "node") if spans_nodes else ("failover_url", "replica")
         )
-    return next(iter(keys))
+        raise ConfigError(
+            f"{what} needs {PEER}: one secret, the same on every {whom}. Make it with "
+            "`openssl rand -hex 32`"
+        )
 
 
 def _ring(variable: str, environ: Mapping[str, str]) -> KeyRing:

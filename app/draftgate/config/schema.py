@@ -25,6 +25,7 @@ METHODS = ("mtp", "gemma4_mtp", "eagle3", "dflash", "dspark", "ngram", "suffix",
 
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(gt=0)]
+_NUMBERS = (int, float, Seconds | None)
 _BUFFERED_BYTES = 512 * 2**20
 _SEQUENCES = 4096
 
@@ -43,9 +44,9 @@ class Section(BaseModel):
     @classmethod
     def _is_no_switch(cls, value: Any, info: ValidationInfo) -> Any:
         # A flag left without its value arrives as true, which pydantic would take for 1.
-        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation in (
-            int,
-            float,
+        if (
+            isinstance(value, bool)
+            and cls.model_fields[str(info.field_name)].annotation in _NUMBERS
         ):
             raise ValueError("a number is needed here")
         return value
@@ -82,6 +83,10 @@ class Server(Section):
     """Let those origins send cookies."""
     shutdown_timeout: float = Field(30, ge=0, allow_inf_nan=False)
     """Seconds that requests in flight get to finish after SIGTERM."""
+    failover_url: fields.Url = None
+    """Where a request goes while its model cannot serve here: the URL of the other replicas."""
+    failover_timeout: Seconds = 300
+    """Seconds that the requests handed on get beyond `shutdown_timeout`, with the engines gone."""
     max_body_bytes: Count = 64 * 2**20
     """Largest request body."""
     max_json_depth: int = Field(128, gt=0, le=500)
@@ -224,10 +229,10 @@ class Model(Section):
     """Let a request lower its own proposal length."""
     stall_timeout: Seconds = 60
     """Seconds without progress, with requests waiting, before the engine is restarted."""
-    hold_timeout: Seconds = 600
-    """Seconds that a request waits for a restart or a swap before it gets a 503."""
+    hold_timeout: Seconds | None = None
+    """Seconds that a request waits for a restart; by default 600, or three starts if longer."""
     drain_timeout: Seconds = 300
-    """Seconds that a swap waits for requests in flight before it is called off."""
+    """Seconds that a swap waits for requests that cannot go on in the new engine."""
     start_timeout: Seconds = 3600
     """Seconds that an engine may take to load."""
     max_queued_requests: Count = 2048
@@ -286,7 +291,7 @@ class Model(Section):
 
 # A model's switches and numbers are flags too.
 MODEL_FLAGS = tuple(
-    name for name, field in Model.model_fields.items() if field.annotation in (bool, int, float)
+    name for name, field in Model.model_fields.items() if field.annotation in (bool, *_NUMBERS)
 )
 
 

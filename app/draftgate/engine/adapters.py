@@ -12,26 +12,32 @@ from typing import Any
 
 from vllm.exceptions import VLLMNotFoundError
 
+from draftgate.engine.continuation.identity import weights_digest
 from draftgate.engine.patches.answers.lora import lost_mark
 from draftgate.host.files import Stamp, stamp_of
 
 Run = Callable[..., AsyncIterator[Any]]
 
 
-def watch_adapters(engine: Any) -> None:
-    versions = _Versions(engine.add_lora)
-    engine.add_lora = versions.add
-    engine.generate, engine.encode = versions.guard(engine.generate), versions.guard(engine.encode)
-
-
-class _Versions:
+class AdapterVersions:
     """Each load is a version of its own, so that no answer mixes two sets of weights."""
 
-    def __init__(self, add: Callable[[Any], Any]) -> None:
-        self._add, self._ids = add, itertools.count(1)
+    def __init__(self) -> None:
+        self.digests: dict[str, str] = {}
+        """Of each name's latest weights."""
+        self._digests: dict[int, str] = {}
+        self._ids = itertools.count(1)
         self._loads: Counter[tuple[str, str]] = Counter()
         self._origins: dict[int, tuple[str, Stamp | None]] = {}
         self._renewed: dict[int, Any] = {}
+
+    def watch(self, engine: Any) -> None:
+        self._add, engine.add_lora = engine.add_lora, self.add
+        engine.generate, engine.encode = self.guard(engine.generate), self.guard(engine.encode)
+
+    def digest_of(self, adapter: Any) -> str:
+        """One that was not loaded through `add` is known by its path."""
+        return self._digests.get(adapter.lora_int_id) or str(adapter.lora_path)
 
     async def add(self, request: Any) -> Any:
         """Changes `request`, which vLLM then keeps for that adapter's requests."""
@@ -44,7 +50,10 @@ class _Versions:
             request.lora_path += "/." * self._loads[request.lora_name, path]
             self._loads[request.lora_name, path] += 1
         self._origins[request.lora_int_id] = path, stamp
-        return await self._add(request)
+        added = await self._add(request)
+        digest = await asyncio.to_thread(weights_digest, path, stamp)
+        self.digests[request.lora_name] = self._digests[request.lora_int_id] = digest
+        return added
 
     def guard(self, run: Run) -> Run:
         bind = inspect.signature(run).bind

@@ -9,6 +9,7 @@ from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from draftgate.engine import vllm_api
+from draftgate.engine.adapters import AdapterVersions
 from draftgate.engine.length.control import LengthControl
 from draftgate.engine.patches import hooks
 from draftgate.engine.stats import EngineCounters
@@ -38,6 +39,7 @@ async def control_routes(
     lengths: LengthControl,
     abilities: Abilities,
     store: ResponseStore,
+    adapters: AdapterVersions,
 ) -> FastAPI:
     can_sleep = "POST /sleep" in abilities.routes
     sleeping: Polled[bool] = Polled(lambda: engine.is_sleeping())
@@ -69,6 +71,7 @@ async def control_routes(
             responses_version=store.records.version,
             background_responses=len(store.making),
             tenants=counters.tenants.totals,
+            adapters=adapters.digests,
             patches=patches,
             warnings=(*vllm_api.warnings(), *failed),
         )

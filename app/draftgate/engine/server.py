@@ -1,5 +1,6 @@
 """AsyncLLMEngine behind vLLM's own OpenAI app, on a Unix socket."""
 
+import asyncio
 import socket
 from argparse import Namespace
 from collections.abc import Iterator
@@ -12,7 +13,9 @@ from vllm.logger import configure_logging_from_args
 from vllm.usage.usage_lib import UsageContext
 
 from draftgate.engine import cpu, vllm_api
-from draftgate.engine.adapters import watch_adapters
+from draftgate.engine.adapters import AdapterVersions
+from draftgate.engine.continuation.identity import Weights, engine_digest
+from draftgate.engine.continuation.setup import continue_streams
 from draftgate.engine.control import control_routes, mount_first, state_routes
 from draftgate.engine.length.control import LengthControl
 from draftgate.engine.lookup.predictions import take_predictions
@@ -56,11 +59,12 @@ async def serve(launch: Launch, options: dict[str, Any]) -> None:
 
     lengths, counters = LengthControl(launch), EngineCounters()
     lengths.prepare(args)
+    weights, adapters = Weights(args.model), AdapterVersions()
     engine = _start_engine(args, counters, sock, forks)
     try:
         await engine.reset_mm_cache()
         await lengths.attach(engine)
-        if engine.vllm_config.lora_config and not apply("adapter_loads", watch_adapters, engine):
+        if engine.vllm_config.lora_config and not apply("adapter_loads", adapters.watch, engine):
             raise DraftgateError("draftgate cannot watch this vLLM's LoRA adapters")
         tasks = await engine.get_supported_tasks()
         app = vllm_api.build_app(args, tasks, engine.model_config)
@@ -71,11 +75,13 @@ async def serve(launch: Launch, options: dict[str, Any]) -> None:
             tasks=tuple(tasks),
             routes=frozenset(routes_of(app)),
             stores_responses=apply("stored_responses", store.attach, app),
+            weights=await asyncio.to_thread(engine_digest, engine, weights),
         )
-        control = await control_routes(engine, counters, lengths, abilities, store)
+        control = await control_routes(engine, counters, lengths, abilities, store, adapters)
         control.include_router(state_routes(app.state.openai_serving_models, store))
         apply("response_streams", end_streams, app)
         apply("predictions", take_predictions, app, engine, lengths.takes_predictions)
+        continue_streams(engine, app, abilities.weights, adapters.digest_of)
         _serve_tenants(engine, app, counters)
         if not apply("control_routes", mount_first, app, control):
             raise DraftgateError("draftgate cannot add its routes to this vLLM's app")

@@ -16,16 +16,18 @@ from draftgate.gateway.buffers import Buffers
 from draftgate.gateway.errors import ApiError, describe
 from draftgate.gateway.http.access_log import Access
 from draftgate.gateway.http.auth import Guard, route_path
-from draftgate.gateway.relay import inference
 from draftgate.gateway.relay.auxiliary import relay_for
-from draftgate.gateway.relay.exchange import CLIENT_LEFT
-from draftgate.gateway.relay.routes import CLOSED, RELAYED
+from draftgate.gateway.relay.delivery import CLIENT_LEFT
+from draftgate.gateway.relay.failover import Replicas
+from draftgate.gateway.relay.routes import CLOSED, INFERENCE_PATHS, RELAYED
 from draftgate.gateway.relay.tally import Tally
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.reload.reloader import Reloader
 
 
-def create_app(fleet: Fleet, keys: Keys, recorders: Recorders, reloader: Reloader) -> FastAPI:
+def create_app(
+    fleet: Fleet, keys: Keys, recorders: Recorders, reloader: Reloader, replicas: Replicas
+) -> FastAPI:
     settings = fleet.config.server
     app = FastAPI(
         title="draftgate",
@@ -38,7 +40,15 @@ def create_app(fleet: Fleet, keys: Keys, recorders: Recorders, reloader: Reloade
     buffers = app.state.buffers = Buffers(settings.buffer_limit)
     for route in RELAYED:
         kind = relay_for(route.path)
-        endpoint = kind(route, fleet, requests, keys=keys, recorders=recorders, buffers=buffers)
+        endpoint = kind(
+            route,
+            fleet,
+            requests,
+            keys=keys,
+            recorders=recorders,
+            buffers=buffers,
+            replicas=replicas,
+        )
         app.router.routes.append(Route(route.path, endpoint, methods=[route.method]))
 
     def follow_config() -> None:
@@ -78,7 +88,7 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         if route_path(request.scope) in CLOSED:
             message += " vLLM has it, and draftgate keeps it closed: docs/api.md says why."
         elif error.status_code == 404:
-            message += f" The inference routes take POST: {', '.join(inference.ROUTES)}."
+            message += f" The inference routes take POST: {', '.join(INFERENCE_PATHS)}."
         answer = ApiError(error.status_code, "unknown_route", message, headers=error.headers)
     elif isinstance(error, RequestValidationError):
         answer = ApiError(400, "invalid_request", describe(error.errors()))

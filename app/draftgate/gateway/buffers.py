@@ -92,6 +92,10 @@ class Holding:
     def __exit__(self, *_: object) -> None:
         self.resize(0)
 
+    @property
+    def is_half_full(self) -> bool:
+        return 2 * self._buffers.held > self._buffers.limit
+
     def require_room(self, size: int) -> list[Account]:
         """Takes nothing, so that a client cannot hold room with a mere promise of bytes.
 

@@ -15,8 +15,10 @@ from draftgate.config.schema import Config
 from draftgate.gateway.app import create_app
 from draftgate.gateway.http import listener
 from draftgate.gateway.http.server import HttpServer, announce
+from draftgate.gateway.relay.failover import Replicas
 from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.reload.reloader import Reader, Reloader
+from draftgate.waiting import first_of
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +32,9 @@ class Stoppable(Protocol):
 
 
 class Stopper:
-    def __init__(self, engines: Stoppable, server: HttpServer) -> None:
-        self._engines, self._server = engines, server
+    def __init__(self, engines: Stoppable, server: HttpServer, fleet: Fleet | None = None) -> None:
+        """With a `fleet`, its requests may be handed on when the time is up."""
+        self._engines, self._server, self._fleet = engines, server, fleet
         self._first, self._second = asyncio.Event(), asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._received)
@@ -47,6 +50,8 @@ class Stopper:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+            if self._fleet and self._first.is_set() and self._fleet.config.server.failover_url:
+                await first_of(self._hand_over(self._fleet), self._second.wait())
             await self._engines.stop()
             self._server.should_exit = True
             await http
@@ -64,6 +69,14 @@ class Stopper:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await self._engines.drain()
+                await self._server.delivered()
+
+    async def _hand_over(self, fleet: Fleet) -> None:
+        """The clients' connections end here, so the gateway outlives its engines for them."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(fleet.config.server.failover_timeout):
+                await fleet.hand_over()
+                await fleet.finished()
                 await self._server.delivered()
 
     async def _at_once(self) -> None:
@@ -89,16 +102,18 @@ async def serve(
             reloader.cancel()
 
     with recording(fleet.config) as recorders:
-        app = create_app(fleet, keys, recorders, reloader)
+        replicas = Replicas(keys.peer)
+        app = create_app(fleet, keys, recorders, reloader, replicas)
         server = HttpServer(app, settings, app.state.buffers)
         # By default, looking for cycles takes a tenth of the gateway's time, and finds few.
         gc.freeze()
         gc.set_threshold(10_000)
         with listener.listen(settings) as sock:
-            stopper = Stopper(fleet, server)
+            stopper = Stopper(fleet, server, fleet)
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reloader.on_signal)
             _announce(sock, url := listener.url(sock, settings), keys)
-            await stopper.run(sock, run_models(url))
+            async with contextlib.aclosing(replicas):
+                await stopper.run(sock, run_models(url))
     log.info("Stopped")
 
 

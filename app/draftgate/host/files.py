@@ -4,6 +4,7 @@
 # ruff: noqa: PTH110, PTH113
 import hashlib
 import itertools
+import json
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,9 @@ SMALL = 2**25
 _MOST_INNER = 200
 # No engine reads these from a folder, and they change while it serves.
 _BYSTANDERS = (".md", ".log", ".jsonl", ".yaml", ".yml", ".pyc", ".lock", ".tmp", ".html")
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_READ_WHOLE = 2**30
+_SAMPLES, _MOST_TENSORS = 16, 512
 
 
 def files_in(path: str) -> dict[str, Path]:
@@ -60,3 +64,38 @@ def weights_in(folder: str) -> dict[str, str]:
             samples = (os.pread(data.fileno(), 4096, size * at // 16) for at in range(16))
             found[str(file)] = hashlib.sha256(b"".join(samples) + b"%d" % size).hexdigest()[:16]
     return found
+
+
+def digest_of_weights(path: str) -> str:
+    """The same on any host. Beyond a gibibyte in all, it reads only samples of each file."""
+    files = files_in(path).items()
+    own = sorted((name, file) for name, file in files if "/" not in name and _shapes_weights(file))
+    digest = hashlib.sha256()
+    try:
+        whole = sum(file.stat().st_size for _, file in own) <= _READ_WHOLE
+        for name, file in own:
+            with file.open("rb") as data:
+                if whole or (size := file.stat().st_size) <= SMALL:
+                    digest.update(name.encode() + hashlib.file_digest(data, "sha256").digest())
+                    continue
+                for at in _samples(data.fileno(), size):
+                    digest.update(os.pread(data.fileno(), 1024, at))
+    except OSError:
+        return os.urandom(8).hex()
+    return digest.hexdigest()[:16]
+
+
+def _shapes_weights(file: Path) -> bool:
+    return file.suffix in _WEIGHTS or file.name in ("config.json", "adapter_config.json")
+
+
+def _samples(descriptor: int, size: int) -> list[int]:
+    """Evenly spread, and in the middle of each tensor, since a fine-tune may change only one."""
+    places = [size * at // _SAMPLES for at in range(_SAMPLES)]
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        header = int.from_bytes(os.pread(descriptor, 8, 0), "little")
+        tensors = json.loads(os.pread(descriptor, min(header, SMALL), 8))
+        spans = [each["data_offsets"] for name, each in tensors.items() if name != "__metadata__"]
+        middles = sorted(8 + header + (first + end) // 2 for first, end in spans)
+        places += middles[:: 1 + len(middles) // _MOST_TENSORS]
+    return places

@@ -108,6 +108,8 @@ class Abilities(Message):
     routes: frozenset[str]
     """Each as its method and its path."""
     stores_responses: bool = False
+    weights: str = ""
+    """A digest of the target's weights and tokenizer, which is the same on any host."""
 
 
 class EngineStats(Message):
@@ -125,5 +127,7 @@ class EngineStats(Message):
     responses_version: int = 0
     background_responses: int = 0
     tenants: dict[str, Usage] = {}
+    adapters: dict[str, str] = {}
+    """A digest of each one's weights."""
     patches: dict[str, PatchState] = {}
     warnings: tuple[str, ...] = ()

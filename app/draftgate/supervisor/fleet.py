@@ -171,6 +171,18 @@ class Fleet:
         for supervisor in list(self._all):
             await supervisor.gate.drained()
 
+    async def finished(self) -> None:
+        """Until the requests that other replicas are answering have ended too."""
+        for supervisor in list(self._all):
+            await supervisor.gate.finished()
+
+    async def hand_over(self) -> None:
+        """Stops the engines. Their requests go on at another replica, if they can."""
+        for supervisor in self._all:
+            supervisor.gate.interrupt(Reason.ENGINE_LOST)
+        await self.drain()
+        await self.launcher.stop_all()
+
     async def stop(self) -> None:
         """End the requests that remain, then the engines."""
         self._end_requests()

@@ -22,7 +22,7 @@ from draftgate.supervisor.engine.launcher import Launcher
 from draftgate.supervisor.engine.process import EngineProcess
 from draftgate.supervisor.kept.state import KeptState
 from draftgate.supervisor.restarts import RestartPolicy
-from draftgate.supervisor.setup import Choice, Setup
+from draftgate.supervisor.setup import Choice, Setup, answers_alike
 from draftgate.supervisor.status import IllegalChange, Status, check_change
 from draftgate.waiting import Notifier, first_of
 
@@ -30,6 +30,8 @@ log = logging.getLogger(__name__)
 
 Sent = TypeVar("Sent", bound=Command)
 _PATIENCE_IN_A_QUEUE = 2
+_SHORT_DRAIN = 3.0
+"""Seconds that a swap gives the streams that the next engine can continue."""
 _SHUTTING_DOWN = "the server is shutting down"
 
 
@@ -198,6 +200,7 @@ class Supervisor:
         self._restarts.started()
         self._open(engine)
         seconds = self._ready_since - began
+        self.gate.start_seconds = max(seconds, self.gate.start_seconds)
         log.info("%s: ready in %.0f s, drafter %s", self.name, seconds, choice.drafter)
         return None
 
@@ -275,10 +278,10 @@ class Supervisor:
             # The host may have been mended just now. If not, this swap fails and goes back.
             self.send(Swap(NONE, setup))
 
-    async def _park(self, *, forces: bool) -> str | None:
+    async def _park(self, *, forces: bool, next_setup: Setup | None = None) -> str | None:
         self.gate.hold()
         if engine := self._status.engine:
-            if not await self._drain(engine) and not forces:
+            if not await self._drain(engine, next_setup) and not forces:
                 self._open(engine)
                 return (
                     f"requests were still running after drain_timeout "
@@ -295,7 +298,7 @@ class Supervisor:
             log.info("%s: swapping the engine for a new one", self.name)
         else:
             log.info("%s: swapping drafter %s for %s", self.name, swap.previous, drafter)
-        if refusal := await self._park(forces=swap.forces):
+        if refusal := await self._park(forces=swap.forces, next_setup=swap.setup):
             return refusal
         crashed = engine.fault.result().reason if engine and engine.fault.done() else None
         self._count_restart(crashed or "swap")
@@ -316,10 +319,14 @@ class Supervisor:
         )
         return f"it did not start, and {serving} serves now. Cause: {error}"
 
-    async def _drain(self, engine: EngineProcess) -> bool:
+    async def _drain(self, engine: EngineProcess, next_setup: Setup | None) -> bool:
         async def finish() -> None:
             sleep, stats = self.kept.sleep, engine.client.stats
-            await self.gate.drain()
+            now = self._setup
+            if next_setup is not None and await asyncio.to_thread(answers_alike, now, next_setup):
+                await self.gate.drain(min(_SHORT_DRAIN, self.model.drain_timeout / 2))
+            else:
+                await self.gate.drain()
             while await stats.refresh(2) and stats.value and stats.value.background_responses:
                 if sleep:
                     break

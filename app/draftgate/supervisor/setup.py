@@ -7,11 +7,19 @@ from typing import Any
 from draftgate.config.nodes import nodes_in
 from draftgate.drafters.plan import Plan
 from draftgate.drafters.resolved import ResolvedModel, resolve_entry
+from draftgate.host.files import stamp_of
 from draftgate.speculation.setting import Length, offered
+from draftgate.supervisor.engine import inputs
 from draftgate.supervisor.kept.copies import LocalFile
 
 Gpus = tuple[int, ...] | None
 """None leaves them to vLLM."""
+_SPEED_OPTIONS = (
+    *("attention_backend", "attention_config", "async_scheduling", "block_size"),
+    *("compilation_config", "enable_chunked_prefill", "enable_prefix_caching", "enforce_eager"),
+    *("gpu_memory_utilization", "kv_cache_memory_bytes", "max_num_batched_tokens", "max_num_seqs"),
+)
+"""Engine options that often come with a drafter, and leave an answer as it is."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,22 @@ class Setup:
         """For each configured adapter, a value that changes when it does."""
         files, paths = self.files or {}, self.resolved.model.adapter_paths
         return {name: (path, path in files and files[path].stamp) for name, path in paths.items()}
+
+
+def answers_alike(running: Setup, wanted: Setup) -> bool:
+    """Whether an engine with `wanted` could continue the streams of `running`. It blocks."""
+
+    def shaping(setup: Setup) -> object:
+        options, model = setup.choice.plan.engine, setup.resolved.model
+        kept = {key: value for key, value in options.items() if key not in _SPEED_OPTIONS}
+        return setup.resolved.name, model.model, model.env, kept
+
+    files, model = running.files or {}, running.resolved.model
+    paths = inputs.paths(model, replace(running.choice.plan, speculation=None))
+    afresh = wanted.files is None  # Or else the next engine gets the files that this one has.
+    return shaping(running) == shaping(wanted) and not (
+        afresh and any(path in files and files[path].stamp != stamp_of(path) for path in paths)
+    )
 
 
 def relearned(setup: Setup) -> Setup | None:

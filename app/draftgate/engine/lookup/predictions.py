@@ -24,19 +24,32 @@ _ROUTES = {
 @dataclass
 class _Prediction:
     tokens: bytes = b""
-    counts: dict[str, str] = field(default_factory=dict)
-    """The scheduler's latest, for each of the request's sequences."""
+    counts: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """The accepted and the rejected tokens of each of the request's sequences."""
+
+    @property
+    def totals(self) -> tuple[int, int]:
+        counts = self.counts.values()
+        return sum(accepted for accepted, _ in counts), sum(rejected for _, rejected in counts)
 
     @property
     def usage(self) -> dict[str, int]:
-        counts = [tuple(map(int, each.split())) for each in self.counts.values()]
-        return {
-            "accepted_prediction_tokens": sum(accepted for accepted, _ in counts),
-            "rejected_prediction_tokens": sum(rejected for _, rejected in counts),
-        }
+        accepted, rejected = self.totals
+        return {"accepted_prediction_tokens": accepted, "rejected_prediction_tokens": rejected}
 
 
 _current: ContextVar[_Prediction | None] = ContextVar("prediction", default=None)
+
+
+def counts_so_far() -> tuple[int, int] | None:
+    """Of the present request, if it has a prediction."""
+    return own.totals if (own := _current.get()) else None
+
+
+def go_on_from(counts: tuple[int, int]) -> None:
+    """Takes the counts of the engines that began the present request."""
+    if own := _current.get():
+        own.counts[""] = max(counts, own.counts.get("", counts))
 
 
 def text_of(prediction: object) -> str:
@@ -105,7 +118,8 @@ def _follow(engine: Any) -> None:
             if output.trace_headers and (counts := output.trace_headers.get(PREDICTION)):
                 state = states.get(output.request_id)
                 if own := getattr(state, "draftgate_prediction", None):
-                    own.counts[output.request_id] = counts
+                    accepted, rejected = map(int, counts.split())
+                    own.counts[output.request_id] = accepted, rejected
         return process(outputs, *args, **kwargs)
 
     engine.input_processor.assign_request_id = assign_request_id

@@ -8,6 +8,7 @@ from types import ModuleType
 
 from draftgate.config.vllm.versions import NAMES, since
 from draftgate.engine import network
+from draftgate.engine.continuation import core as continuation
 from draftgate.engine.lookup import merging
 from draftgate.engine.patches import drafter_switch, graphs, reports, suffix, triton_interpreter
 from draftgate.engine.patches.answers import limits, lora, seeds
@@ -33,6 +34,8 @@ class Patch:
     """With neither of these two, the engine calls `apply` once the object to change exists."""
     keeps_apart: bool = False
     """If it fails, the engine refuses all requests once the server has several tenants."""
+    continues: bool = False
+    """If it fails, the engine continues no stream."""
 
 
 _V032 = ("0.32",)
@@ -47,6 +50,7 @@ _UNREPEATABLE = "a seed's text depends on the drafts, so `auto` does not repeat 
 _PLAIN_LAYERS = "Gives a head the target's shared layers without their LoRA wrappers."
 _HEAD_DIES = "a head that shares the target's embeddings kills an engine that has LoRA"
 _REFUSED = "`logit_bias` and `min_p` get a 400 beside a drafter"
+_BREAKS_OFF = "a stream ends with an error when its engine is lost"
 _FLATTERED = f"{_UNSHARED}, and `tune` overrates the suffix drafter"
 
 PATCHES = (
@@ -159,6 +163,29 @@ PATCHES = (
         "such a stream breaks off, or never ends",
     ),
     Patch(
+        "stream_notes",
+        "vllm.v1.engine.async_llm",
+        "Notes a stream's outputs, replays them, and derives its ids and times from the notes.",
+        _BREAKS_OFF,
+        continues=True,
+    ),
+    Patch(
+        "earlier_tokens",
+        "vllm.v1.request",
+        "Starts a continued request with its earlier tokens as its output.",
+        _BREAKS_OFF,
+        on_import=continuation.restore_outputs,
+        continues=True,
+    ),
+    Patch(
+        "earlier_grammar",
+        "vllm.v1.structured_output",
+        "Advances a continued request's grammar past its earlier tokens.",
+        _BREAKS_OFF,
+        on_import=continuation.advance_grammars,
+        continues=True,
+    ),
+    Patch(
         "tenant_requests",
         "vllm.v1.engine.input_processor",
         "Salts the prefix cache by tenant, and marks each request as its tenant's.",
@@ -269,6 +296,24 @@ PATCHES = (
         _UNSKIPPED,
         _V032,
         on_import=drafter_switch.patch_v1,
+    ),
+    Patch(
+        "earlier_tokens_sent_v1",
+        "vllm.v1.core.sched.output",
+        "Sends a continued request's earlier tokens to Model Runner V1.",
+        _BREAKS_OFF,
+        _V032,
+        on_import=continuation.send_outputs_v1,
+        continues=True,
+    ),
+    Patch(
+        "earlier_tokens_v1",
+        "vllm.v1.worker.gpu_model_runner",
+        "Takes them as its output, and moves its seed's generator past them.",
+        _BREAKS_OFF,
+        _V032,
+        on_import=continuation.take_outputs_v1,
+        continues=True,
     ),
     Patch(
         "seeds_v1",

@@ -15,6 +15,8 @@ class Visit:
     shares_caches: bool
     prompt_tokens: int = 0
     output_tokens: int = 0
+    counted_prompts: set[str] = field(default_factory=set)
+    """The ids of its requests that an earlier engine has counted."""
     beams: set[int] = field(default_factory=set)
     """Hashes of the tokens of each step of a beam search so far."""
 

@@ -28,7 +28,8 @@ class TokenCounts:
             if (own := visit.get()) and (state := states.get(request.request_id)):
                 state.draftgate_visit = own
                 # The choices of one request share its prompt.
-                prompt = 0 if state.request_index else state.prompt_len
+                is_counted = state.request_index or state.external_req_id in own.counted_prompts
+                prompt = 0 if is_counted else state.prompt_len
                 if "-beam-" in state.external_req_id:
                     prompt *= not _continues_a_beam(own, tuple(state.prompt_token_ids or ()))
                 own.prompt_tokens += prompt

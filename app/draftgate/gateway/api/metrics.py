@@ -41,6 +41,11 @@ _GAUGES = {
     "tokens_per_step": "Tokens per decode step, steps with no draft included.",
     "proposal_length": "Mean proposal length allowed, over the recent window.",
 }
+_EVENTS = {
+    "continued": ("streams_continued", "Times that a stream went on in another engine."),
+    "cut_short": ("streams_cut_short", "Streams that the gateway had to end with an error."),
+    "handed_on": ("requests_handed_on", "Requests that another replica took."),
+}
 
 
 def merge(pages: Mapping[tuple[str, str], str]) -> str:
@@ -102,8 +107,16 @@ class Series(Collector):
         for field, text in _GAUGES.items():
             yield _family(GaugeMetricFamily, field, text, dict(recent))
         yield from self._service()
+        yield from self._events()
         yield from self._capture()
         yield _dropped_lines()
+
+    def _events(self) -> Iterator[Metric]:
+        for event, (name, text) in _EVENTS.items():
+            family = CounterMetricFamily(f"draftgate_{name}", text, labels=["model_name"])
+            for model in self._fleet.models:
+                family.add_metric([model], self._requests.events[model, event])
+            yield family
 
     def _capture(self) -> Iterator[Metric]:
         kept = CounterMetricFamily(

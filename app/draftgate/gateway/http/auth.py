@@ -1,13 +1,17 @@
 """Who may call what: keys and browser origins."""
 
+import hmac
 from urllib.parse import urlsplit
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from draftgate.config.keys import Keys
+from draftgate.config.fields import tenant_name
+from draftgate.config.keys import PEER, Keys
+from draftgate.config.schema import Tenant
 from draftgate.gateway.errors import ApiError
-from draftgate.gateway.http.caller import Caller
-from draftgate.gateway.relay.routes import CONTROL_PATHS
+from draftgate.gateway.http.caller import PEER_HEADER, Caller, peer_token
+from draftgate.gateway.relay.routes import CONTROL_PATHS, INFERENCE_PATHS
+from draftgate.messages.tenants import TENANT_HEADER
 from draftgate.supervisor.fleet import Fleet
 
 # Any other path needs a key, one that does not exist included.
@@ -38,7 +42,8 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
-        refusal = self._check_origin(headers) or self._check_key(scope, headers)
+        check = self._check_peer if PEER_HEADER in headers else self._check_key
+        refusal = self._check_origin(headers) or check(scope, headers)
         await (refusal.response() if refusal else self._app)(scope, receive, send)
 
     def _check_origin(self, headers: dict[bytes, bytes]) -> ApiError | None:
@@ -54,6 +59,24 @@ class Guard:
             return None
         message = "Pages of this origin may not call the server. Add it to allowed_origins."
         return ApiError(403, "origin_not_allowed", message)
+
+    def _check_peer(self, scope: Scope, headers: dict[bytes, bytes]) -> ApiError | None:
+        key = self._keys.peer
+        if not (key and hmac.compare_digest(headers[PEER_HEADER], peer_token(key))):
+            message = f"This is no replica's key. Give every replica the same {PEER}."
+            return ApiError(401, "invalid_peer_key", message)
+        if route_path(scope) not in INFERENCE_PATHS:
+            return ApiError(403, "not_for_peers", "A replica may hand on inference alone.")
+        named = headers.get(TENANT_HEADER.encode(), b"").decode("latin-1")
+        try:
+            tenant = named and tenant_name(named)
+        except ValueError as error:
+            return ApiError(400, "invalid_request", f"{TENANT_HEADER}: {error}.")
+        # Even one with no key here yet must be kept apart from those that have.
+        self._keys.api.tenants.add(tenant)
+        rules = self._fleet.config.tenants.get(tenant, Tenant())
+        scope["state"]["caller"] = Caller(tenant, rules, is_peer=True)
+        return None
 
     def _check_key(self, scope: Scope, headers: dict[bytes, bytes]) -> ApiError | None:
         path, keys = route_path(scope), self._keys

@@ -17,7 +17,7 @@ from draftgate.gateway.errors import ApiError
 from draftgate.gateway.http.caller import caller_of
 from draftgate.gateway.relay import routes, routing
 from draftgate.gateway.relay.exchange import Call, Exchange
-from draftgate.gateway.relay.inference import ROUTES, Relay, note_responses
+from draftgate.gateway.relay.inference import Relay, note_responses
 from draftgate.gateway.relay.routes import SLEEP_PATHS, RouteClass
 from draftgate.messages.launch import LOAD_ADAPTER, UNLOAD_ADAPTER
 from draftgate.supervisor.admission.gate import Moved
@@ -102,7 +102,7 @@ class AdapterRelay(AuxiliaryRelay):
                 supervisor.kept.adapters.note(name, None)
                 self._fleet.index_names()
                 said = f"Success: LoRA adapter '{name}' removed successfully."
-                return await exchange.answer(scope, PlainTextResponse(said))
+                return await exchange.client.answer(scope, PlainTextResponse(said))
             call = self._adapter_call(supervisor, name, request if loads else None)
             with contextlib.suppress(Moved), self._fleet.names.loading_adapter(name, supervisor):
                 return await exchange.run(supervisor.gate, body, self._headers(scope), call)
@@ -136,6 +136,7 @@ class AdapterRelay(AuxiliaryRelay):
             adapters.note(name, load)
             self._fleet.index_names()
             adapters.cards = await engine.client.cards()
+            await engine.client.stats.refresh(2)  # Has the digest that a replica must match.
             if load and (setup := supervisor.status.setup):
                 room = setup.room_for_copies(self._fleet.launcher.settings.max_rollback_bytes)
                 await asyncio.to_thread(load.copy, room - adapters.copied_bytes)
@@ -146,4 +147,4 @@ class AdapterRelay(AuxiliaryRelay):
 def relay_for(path: str) -> type[Relay]:
     if path in (LOAD_ADAPTER, UNLOAD_ADAPTER):
         return AdapterRelay
-    return Relay if path in ROUTES else AuxiliaryRelay
+    return Relay if path in routes.INFERENCE_PATHS else AuxiliaryRelay

@@ -17,9 +17,13 @@ from draftgate.gateway.errors import ApiError, unavailable
 from draftgate.gateway.http.caller import Caller, caller_of
 from draftgate.gateway.http.protocol import hang_up
 from draftgate.gateway.relay import routes, routing
-from draftgate.gateway.relay.exchange import CLIENT_LEFT, PER_HOP, Call, Exchange, shut_down
-from draftgate.gateway.relay.routes import INFERENCE, RELAYED, Relayed, RouteClass
+from draftgate.gateway.relay.delivery import CLIENT_LEFT, Delivery
+from draftgate.gateway.relay.exchange import PER_HOP, Call, Exchange
+from draftgate.gateway.relay.failover import WEIGHTS_HEADER, Failover, Replicas, weights_of
+from draftgate.gateway.relay.failures import not_taken, shut_down
+from draftgate.gateway.relay.routes import INFERENCE, Relayed, RouteClass
 from draftgate.gateway.relay.tally import Tally
+from draftgate.messages.continuation import ROUTES, Resumption
 from draftgate.messages.tenants import APART_HEADER, HEADER_PREFIX, TENANT_HEADER
 from draftgate.supervisor.admission.gate import Moved, Unavailable
 from draftgate.supervisor.engine.process import EngineProcess
@@ -27,7 +31,6 @@ from draftgate.supervisor.fleet import Fleet
 from draftgate.supervisor.model import Supervisor
 from draftgate.supervisor.names import Destination
 
-ROUTES = tuple(r.path for r in RELAYED if r.kind in INFERENCE)
 _NOT_SENT_ON = PER_HOP | {
     *(b"host", b"content-length", b"content-type", b"expect", b"accept-encoding", b"origin"),
     *(b"proxy-authorization", b"x-request-id", b"http2-settings"),
@@ -45,15 +48,19 @@ class Relay:
         keys: Keys,
         recorders: Recorders,
         buffers: Buffers,
+        replicas: Replicas,
     ) -> None:
         self._rule, self._route, self._fleet, self._tally = rule, rule.path, fleet, tally
         self._keys, self._recorders, self._buffers = keys, recorders, buffers
+        self._replicas = replicas
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         limits, state, caller = self._fleet.config.server, scope["state"], caller_of(scope)
         unsent, eviction = state["transport"].get_write_buffer_size, asyncio.timeout(None)
         account = Account(self._buffers, caller.tenant, lambda: eviction.reschedule(0))
-        exchange = Exchange(self._route, receive, send, limits.client_timeout, account, unsent)
+        client = Delivery(receive, send, limits.client_timeout, Holding(account, "answer"), unsent)
+        exchange = Exchange(self._route, client, account, from_peer=caller.is_peer)
+        exchange.on_event = lambda event: self._tally.note_event(state.get("model", ""), event)
         try:
             async with eviction:
                 with self._tally.admitted(caller, runs_model=self._rule.kind in INFERENCE), account:
@@ -73,14 +80,15 @@ class Relay:
             await exchange.fail(scope, unavailable(refusal.code, refusal.message, refusal.wait))
         except ClientDisconnect as gone:
             _free_frames(gone)
-            exchange.status = CLIENT_LEFT
+            client.status = CLIENT_LEFT
         except asyncio.CancelledError:
             # uvicorn's way to end an upload that outlasts the server.
             await exchange.fail(scope, shut_down())
         finally:
-            state["status"], state["usage"] = exchange.status, exchange.usage
-            self._tally.note(caller.tenant, state.get("model", ""), self._route, exchange.status)
-        if exchange.status == CLIENT_LEFT:
+            state["status"], state["usage"] = client.status, exchange.usage
+            if not caller.is_peer:  # The replica that the client reached counts it.
+                self._tally.note(caller.tenant, state.get("model", ""), self._route, client.status)
+        if client.status == CLIENT_LEFT:
             await hang_up(scope)
 
     async def _relay(
@@ -88,12 +96,15 @@ class Relay:
     ) -> None:
         limits, state, caller = self._fleet.config.server, scope["state"], caller_of(scope)
         is_form = self._rule.kind is RouteClass.FORM
+        if caller.is_peer and self._route in ROUTES:
+            receive = await self._take_over(scope, receive, exchange, holding)
         body, peek = await (read_form if is_form else read_json)(scope, receive, limits, holding)
         asked = routing.asked_model(scope) if peek.model in (None, "") else peek.model
         headers = self._headers(scope)
         # vLLM prefers the header, which must not displace an id that the body gave.
         if peek.request_id is None or state["request_id_given"]:
             headers.append(("x-request-id", state["request_id"]))
+        failover = None
         while True:
             to = self._destination(caller, asked, peek)
             supervisor = to.supervisor
@@ -103,8 +114,12 @@ class Relay:
             if not (peek.model or is_form):
                 body = routing.with_model(body, to.name)
             stores = partial(note_responses, supervisor) if self._route == RESPONSES else None
-            prepare, queued = partial(self._prepare, to), supervisor.kept.responses.background
-            call = Call("POST", self._route, prepare, stores, background=queued)
+            prepare, queued = (
+                partial(self._prepare, scope, to),
+                supervisor.kept.responses.background,
+            )
+            failover = self._failover(caller, to, failover)
+            call = Call("POST", self._route, prepare, stores, background=queued, failover=failover)
             try:
                 await exchange.run(supervisor.gate, body, headers, call)
                 break
@@ -113,7 +128,7 @@ class Relay:
         # As the rules are now: a reload may have ended capture since the request came.
         rules = self._fleet.config.tenants.get(caller.tenant, caller.rules)
         recorder = self._recorders.get(supervisor.name)
-        if recorder and rules.capture and exchange.status == 200:
+        if recorder and rules.capture and exchange.client.status == 200 and not caller.is_peer:
             recorder.offer(self._route, to.name if to.is_adapter else None, caller.tenant, body)
 
     def _destination(self, caller: Caller, asked: object, peek: Peek) -> Destination:
@@ -125,7 +140,39 @@ class Relay:
             raise ApiError(400, "model_required", message, param="model")
         return to
 
-    async def _prepare(self, to: Destination, engine: EngineProcess) -> None:
+    async def _take_over(
+        self, scope: Scope, receive: Receive, exchange: Exchange, holding: Holding
+    ) -> Receive:
+        """Reads the notes of a stream that another replica began, which come before its body."""
+        try:
+            resumption = Resumption.of(scope)
+        except ValueError as error:
+            raise not_taken(f"its place in the stream cannot be read: {error}") from None
+        if resumption:
+            holding.resize(resumption.size)
+            try:
+                async with asyncio.timeout(self._fleet.config.server.client_timeout):
+                    notes, receive = await resumption.read_notes(scope, receive)
+            except TimeoutError:
+                raise ClientDisconnect from None
+            holding.resize(0)
+            exchange.continuation.take_over(notes, resumption.position)
+        return receive
+
+    def _failover(self, caller: Caller, to: Destination, last: Failover | None) -> Failover | None:
+        url, engine = self._fleet.config.server.failover_url, to.supervisor.gate.last_engine
+        # A response that another replica stored could not be asked for here.
+        stores = self._route == RESPONSES and engine and engine.client.abilities.stores_responses
+        if not url or caller.is_peer or stores:
+            return None
+        adapter = to.name if to.is_adapter else None
+        return Failover(self._replicas, url, adapter, is_taken=bool(last and last.is_taken))
+
+    async def _prepare(self, scope: Scope, to: Destination, engine: EngineProcess) -> None:
+        if caller_of(scope).is_peer:
+            own = weights_of(engine, to.name if to.is_adapter else None)
+            if dict(scope["headers"]).get(WEIGHTS_HEADER) != own.encode():
+                raise not_taken("it serves other weights under that name")
         if self._route == RESPONSES:
             # vLLM answers before it has computed anything, and a swap could then not try again.
             await to.supervisor.kept.sleep.until_awake(engine.client)

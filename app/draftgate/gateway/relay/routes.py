@@ -81,6 +81,7 @@ RELAYED = (
     ),
 )
 INFERENCE = (RouteClass.INFERENCE, RouteClass.FORM)
+INFERENCE_PATHS = tuple(route.path for route in RELAYED if route.kind in INFERENCE)
 CONTROL_PATHS = frozenset(route.path for route in RELAYED if route.kind is RouteClass.CONTROL)
 SLEEP_PATHS = frozenset({"/sleep", "/wake_up", "/pause", "/resume", "/release_kv_cache_memory"})
 

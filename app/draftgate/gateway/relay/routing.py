@@ -46,7 +46,7 @@ async def await_move(fleet: Fleet, old: Destination) -> None:
     def is_settled() -> bool:
         return fleet.names.served.get(old.name) != old or not fleet.is_reloading or fleet.draining
 
-    if not await fleet.news.until(is_settled, old.supervisor.model.hold_timeout):
+    if not await fleet.news.until(is_settled, old.supervisor.gate.hold_timeout):
         message = f"A reload that changes '{old.name}' did not end within hold_timeout. Try again."
         raise unavailable("hold_timeout", message, 5)
     if fleet.names.served.get(old.name) == old and not fleet.names.still_leads(old):

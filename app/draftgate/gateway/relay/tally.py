@@ -16,6 +16,8 @@ class Tally:
         """By model, route and status."""
         self.by_tenant: Counter[tuple[str, str, int]] = Counter()
         """By tenant, model and status."""
+        self.events: Counter[tuple[str, str]] = Counter()
+        """By model, and by what `Exchange.on_event` is told."""
         self.in_flight: Counter[str] = Counter()
 
     def under_way(self, tenant: str) -> int:
@@ -36,6 +38,9 @@ class Tally:
             yield
         finally:
             self.in_flight[caller.tenant] -= runs_model
+
+    def note_event(self, model: str, event: str) -> None:
+        self.events[model, event] += 1
 
     def note(self, tenant: str, model: str, route: str, status: int) -> None:
         self.ended[model, route, status] += 1

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 
 from draftgate.config.schema import Model
@@ -26,6 +26,11 @@ class Moved(Exception):
     """A reload has changed where the request must go."""
 
 
+_LEAST_HOLD = 600.0
+_HOLD_IN_STARTS = 3
+"""A swap that fails takes two starts, and a start may be slower than the last."""
+
+
 class Gate:
     def __init__(self, name: str, model: Model, asleep: Callable[[], bool]) -> None:
         self._asleep = asleep
@@ -33,7 +38,11 @@ class Gate:
         self._tickets: dict[Hashable, set[Ticket]] = {}
         self._by_tenant: Counter[str] = Counter()
         self._inside: set[Ticket] = set()
+        self._away: set[Ticket] = set()
+        """Those that another replica is answering."""
         self._emptied = Notifier()
+        self.start_seconds = 0.0
+        """The longest that one of the model's engines has taken to start."""
         self._engine: EngineProcess | None = None
         self._last_engine: EngineProcess | None = None
         self._refusal: tuple[str, str, int] | None = None
@@ -44,6 +53,15 @@ class Gate:
     def set_limits(self, model: Model) -> None:
         self._model = model
         self._quarantine.set_seconds(model.quarantine_seconds)
+
+    @property
+    def hold_timeout(self) -> float:
+        return self._model.hold_timeout or max(_LEAST_HOLD, _HOLD_IN_STARTS * self.start_seconds)
+
+    @property
+    def last_engine(self) -> EngineProcess | None:
+        """The one that serves, or else the last that did."""
+        return self._last_engine
 
     @property
     def in_flight(self) -> int:
@@ -64,7 +82,7 @@ class Gate:
         self._quarantine.lift()
 
     def open(self, engine: EngineProcess) -> None:
-        self._quarantine.watch(engine, self._tickets)
+        self._quarantine.watch(engine, self._here())
         self._last_engine = engine
         self._change(engine, None)
         self._next_turn()
@@ -80,7 +98,8 @@ class Gate:
         self.refuse("shutting_down", "is shutting down", 5)
         self._shut = True
         if at_once:
-            self.interrupt(Reason.SHUTDOWN)
+            for ticket in self._inside | self._away:
+                ticket.interrupt(Reason.SHUTDOWN)
 
     def retire(self) -> None:
         """Sends on whoever waits here, or comes later."""
@@ -95,13 +114,24 @@ class Gate:
     async def drained(self) -> None:
         await self._emptied.until(lambda: not self._inside)
 
-    async def drain(self) -> None:
-        """Until the engine has done what it can. That waits for no reader, and for no wake-up."""
+    async def finished(self) -> None:
+        """Until no request is with the engine, or with another replica."""
+        await self._emptied.until(lambda: not self.in_flight)
+
+    async def drain(self, streams_get: float | None = None) -> None:
+        """Until the engine has done what it can. That waits for no reader, and for no wake-up.
+
+        After `streams_get` seconds, it no longer waits for streams that can be continued.
+        """
+
+        def is_empty() -> bool:
+            return not self._inside or (self._asleep() and not any(t.urgent for t in self._inside))
+
         for ticket in self._inside:
             ticket.hurry()
-        await self._emptied.until(
-            lambda: not self._inside or (self._asleep() and not any(t.urgent for t in self._inside))
-        )
+        if not await self._emptied.until(is_empty, streams_get):
+            while not (is_empty() or all(ticket.can_go_on() for ticket in self._inside)):
+                await self._emptied.changed(timeout=1)  # A stream may have begun meanwhile.
 
     @contextlib.contextmanager
     def ticket(
@@ -136,6 +166,8 @@ class Gate:
             if not self._by_tenant[tenant]:
                 del self._by_tenant[tenant]
             copies.remove(ticket)
+            if not self._by_tenant:
+                self._emptied.notify()
             self._quarantine.leave(ticket)
             if not copies:
                 del self._tickets[key]
@@ -143,7 +175,9 @@ class Gate:
                     self._next_turn()
 
     async def admit(self, ticket: Ticket, *, again: bool) -> EngineProcess:
-        """Call it within the ticket's `attempt`."""
+        """Call it within the ticket's `attempt`. It may be cancelled, and called again."""
+        if again:
+            self._quarantine.step_out(ticket)
         while True:
             self._quarantine.require_innocent(ticket, tried=again)
             if ticket.urgent and (engine := self._draining_engine()):
@@ -155,13 +189,32 @@ class Gate:
                 break
             else:
                 await ticket.wait()
-        ticket.engine = engine
+        ticket.engine, ticket.held_since = engine, None
         self._inside.add(ticket)
         return engine
 
+    def acquit(self, ticket: Ticket) -> None:
+        self._quarantine.acquit(ticket)
+        if (on_turn := self._quarantine.on_turn) and ticket.key in on_turn:
+            on_turn.remove(ticket.key)
+            self._next_turn()
+
+    @contextlib.contextmanager
+    def away(self, ticket: Ticket) -> Iterator[None]:
+        self._away.add(ticket)
+        try:
+            yield
+        finally:
+            self._away.discard(ticket)
+
+    def _here(self) -> Set[Hashable]:
+        if not self._away:
+            return self._tickets.keys()
+        return {key for key, copies in self._tickets.items() if not copies <= self._away}
+
     def _release(self, ticket: Ticket) -> None:
         self._inside.discard(ticket)
-        if ticket.urgent or not self._inside:
+        if ticket.urgent or not (self._inside and self.is_open):
             self._emptied.notify()
 
     def _draining_engine(self) -> EngineProcess | None:
@@ -175,20 +228,23 @@ class Gate:
             self._turn_timer.cancel()
         if not self.is_open or self._quarantine.on_turn is None:
             return
-        self._quarantine.advance(self._tickets.keys())
+        self._quarantine.advance(self._here())
         self._wake(self._quarantine.on_turn or self._tickets)
         left = self._quarantine.turn_ends - time.monotonic()
         self._turn_timer = asyncio.get_running_loop().call_later(left, self._next_turn)
 
     async def _wait_until_open(self, ticket: Ticket) -> None:
+        now, seconds = time.monotonic(), self.hold_timeout
+        ticket.held_since = ticket.held_since or now
         try:
-            async with asyncio.timeout(seconds := self._model.hold_timeout):
+            async with asyncio.timeout(ticket.held_since + seconds - now):
                 while not self.is_open:
                     if self._retired:
                         raise Moved
                     if self._refusal:
                         raise Unavailable(*self._refusal)
                     await ticket.wait()
+            ticket.held_since = None
         except TimeoutError:
             raise Unavailable(
                 "hold_timeout",

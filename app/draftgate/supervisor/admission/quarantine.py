@@ -12,6 +12,8 @@ from draftgate.supervisor.engine.process import EngineProcess
 _LINGER_SECONDS = 10
 # Ends the tries of a request that no round can convict.
 _MOST_FAILURES = 8
+# Ends a stream that makes some headway in each engine, and yet is there whenever one fails.
+_MOST_LOSSES, _LOSS_MEMORY = 16, 3600
 # Beyond these, it may be the request itself that fills the disk or takes the descriptors.
 _EXCUSED_BY_THE_HOST = 3
 
@@ -47,7 +49,7 @@ class Quarantine:
         self._engine, self._failure_is_noted = engine, False
 
     @property
-    def on_turn(self) -> Set[Hashable] | None:
+    def on_turn(self) -> set[Hashable] | None:
         """The only requests that may enter now. None if all may."""
         return self._round.groups[0] if self._round.groups else None
 
@@ -69,11 +71,29 @@ class Quarantine:
     def require_innocent(self, ticket: Ticket, *, tried: bool) -> None:
         self._note_failure()
         seconds = self._suspects.refused_for(ticket.key, time.monotonic())
-        if seconds or ticket.convicted or ticket.failures >= _MOST_FAILURES:
+        recent = sum(time.monotonic() - lost < _LOSS_MEMORY for lost in ticket.losses)
+        if (
+            seconds
+            or ticket.convicted
+            or ticket.failures >= _MOST_FAILURES
+            or recent >= _MOST_LOSSES
+        ):
             raise Quarantined(seconds, tried)
+
+    def acquit(self, ticket: Ticket) -> None:
+        """For a stream that has got past the place where an engine last failed."""
+        self._note_failure()
+        if ticket in self._entered:
+            ticket.failures = 0
+            self._suspects.clear(ticket.key)
 
     def enter(self, ticket: Ticket) -> None:
         self._entered[ticket] = time.monotonic()
+
+    def step_out(self, ticket: Ticket) -> None:
+        """For one that waits again, or goes elsewhere, and so is not in a later failure."""
+        self._note_failure()
+        self._entered.pop(ticket, None)
 
     def leave(self, ticket: Ticket) -> None:
         if not ticket.answered:
@@ -105,6 +125,7 @@ class Quarantine:
         culprit = None if is_excused else self._find_culprit()
         for ticket in self._entered:
             ticket.convicted, ticket.failures = ticket.key == culprit, ticket.failures + 1
+            ticket.losses.append(time.monotonic())
         self._entered.clear()
 
     def _find_culprit(self) -> Hashable | None:

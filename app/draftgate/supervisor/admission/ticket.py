@@ -30,6 +30,12 @@ class Ticket:
         self.answered = False
         self.convicted = False
         self.failures = 0
+        """Of engines that held it, since it last made headway."""
+        self.losses: list[float] = []
+        """The times of all of those."""
+        self.can_go_on: Callable[[], bool] = lambda: False
+        """Whether it is a stream that another engine could continue."""
+        self.held_since: float | None = None
         self._woken: asyncio.Future[None] | None = None
         self.hurried = asyncio.Event()
         """Set once the engine is wanted for something else, and must not wait for the client."""

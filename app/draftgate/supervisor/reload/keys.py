@@ -20,7 +20,9 @@ _GRACE_SECONDS = 10
 class KeySources:
     def __init__(self, keys: Keys, config: Callable[[], Config]) -> None:
         self._api, self._config = keys.api, config
-        self.files = [KeyFile(ring, self.warn_of_keyless) for ring in keys if ring.file]
+        self.files = [
+            KeyFile(ring, self.warn_of_keyless) for ring in (keys.api, keys.admin) if ring.file
+        ]
 
     async def follow_files(self) -> None:
         await asyncio.gather(*(file.follow() for file in self.files))

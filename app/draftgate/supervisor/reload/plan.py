@@ -17,6 +17,7 @@ from draftgate.supervisor.setup import Setup
 LIVE_SETTINGS = (
     *("max_body_bytes", "max_json_depth", "max_json_values", "max_buffered_bytes"),
     *("max_n", "max_sequences", "shutdown_timeout", "share_prefix_cache"),
+    *("failover_url", "failover_timeout"),
 )
 
 

@@ -180,7 +180,7 @@ class Reloader:
             if not (busy := [each for each in needed if not each.is_idle]):
                 return plan
             first = busy[0]
-            if not await fleet.news.until(lambda: first.is_idle, first.model.hold_timeout):  # noqa: B023
+            if not await fleet.news.until(lambda: first.is_idle, first.gate.hold_timeout):  # noqa: B023
                 still = f"{first.name} was still {first.status.state} after its hold_timeout"
                 raise ReloadDenied("busy", _UNCHANGED.format(f"{still}. Try again."))
             plan = await self._compare(resolved)

@@ -1,0 +1,1 @@
+"""Noting a stream as it is made, and going on with one that another engine began."""
