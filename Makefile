@@ -1,10 +1,11 @@
 BIN := .venv/bin
 ATHERIS := .cache/atheris
+HEAD := .cache/bench/eagle3/drafter
 export PYTHON ?= python3
 # One queue of files, the longest first. Tests in one file share engines.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup run rigs test test-all test-gpu test-slow test-latest test-package test-deploy lint bench bench-auto bench-tenants bench-train soak fuzz facts
+.PHONY: setup run rigs test test-all test-gpu test-slow test-latest test-package test-deploy lint bench bench-auto bench-lookup bench-tenants bench-train soak fuzz facts
 
 setup: .venv/installed
 
@@ -58,6 +59,14 @@ bench: setup
 	$(BIN)/python -m benchmarks.prompt_files
 	$(BIN)/python -m benchmarks.api_process
 	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.continuation
+	$(MAKE) bench-lookup
+
+$(HEAD): | setup
+	$(BIN)/python -m benchmarks.train --keep .cache/bench --head-only
+
+bench-lookup: $(HEAD)
+	$(BIN)/python -m benchmarks.lookup $(HEAD) $(ARGS)
 
 bench-tenants: setup
 	$(BIN)/python -m benchmarks.tenants $(ARGS)

@@ -4,12 +4,14 @@ import contextlib
 import statistics
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
 from draftgate.measuring.client import connect
 from draftgate.measuring.load import Streams
 from draftgate.measuring.requests import Request, take
+from tests import harness
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWER = 64
@@ -64,6 +66,12 @@ async def timed(streams: Streams, requests: list[Request], clock: Clock, *, drai
     if drain:
         await streams.drain()
     return Run(streams.tokens - tokens, clock() - began)
+
+
+def from_checkout(checkout: Path, command: Sequence[str], config: dict, **env: str):
+    """Serves a config with the code of this checkout, or of another."""
+    env["PYTHONPATH"] = str(checkout / "app")
+    return harness.serve(config, env=env, command=("env", "-C", str(checkout), *command))
 
 
 def interleave(arms: Mapping[str, Callable[[int], float]], rounds: int) -> dict[str, list[float]]:

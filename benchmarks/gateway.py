@@ -36,6 +36,7 @@ async def chunks_per_cpu_second(url: str, gateway: psutil.Process) -> float:
 
     async def stream(client: aiohttp.ClientSession) -> int:
         body = {"prompt": PROMPT, "stream": True, "max_tokens": 200, "delay": 0.04}
+        body["noted"] = True  # As a real engine's streams are.
         async with client.post("/v1/completions", json=body) as response:
             return (await response.read()).count(b"\n\n")
 

@@ -16,7 +16,7 @@ import aiohttp
 import psutil
 import uvloop
 
-from benchmarks.common import MODEL, ONE_THREAD, cpu_clock, interleave, paired_ratio
+from benchmarks.common import MODEL, ONE_THREAD, cpu_clock, from_checkout, interleave, paired_ratio
 from benchmarks.prompts import CODE_EDIT
 from draftgate.gateway.http.listener import raise_descriptor_limit
 from tests import harness, tiny
@@ -98,11 +98,9 @@ def compare(before: Path, module: tuple[str, ...], model: dict, body: dict, coun
     """Requests per CPU-second: of the gateway before a stand-in, or else of the whole server."""
 
     def arm(checkout: Path):
-        env = {"DRAFTGATE_API_KEY": "only-secret", "PYTHONPATH": str(checkout / "app")}
-        command = ("env", "-C", str(checkout), sys.executable, *module)
-        server = stack.enter_context(
-            harness.serve({"models": {"m": model}}, env=env, command=command)
-        )
+        command, config = (sys.executable, *module), {"models": {"m": model}}
+        served = from_checkout(checkout, command, config, DRAFTGATE_API_KEY="only-secret")
+        server = stack.enter_context(served)
         gateway, whole = psutil.Process(server.process.pid), cpu_clock(server.process.pid)
         clock = whole if "draftgate" in module else lambda: sum(gateway.cpu_times()[:2])
 

@@ -88,6 +88,7 @@ def main() -> None:
     parser.add_argument("method", nargs="?", choices=("eagle3", "dflash"), default="eagle3")
     parser.add_argument("--minutes", default="10", help="of training")
     parser.add_argument("--keep", type=Path, help="a folder; its traffic and heads are used again")
+    parser.add_argument("--head-only", action="store_true", help="stop once there is a head")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         folder = args.keep or Path(temporary)
@@ -96,6 +97,8 @@ def main() -> None:
             asyncio.run(capture(traffic))
         if not (out / "report.html").exists():
             train(traffic, out, args.method, args.minutes)
+        if args.head_only:
+            return
         print(
             "Selected:", json.loads((out / "results.json").read_text())["recommendation"]["drafter"]
         )

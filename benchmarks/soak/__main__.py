@@ -7,7 +7,7 @@ import time
 import traceback
 
 from benchmarks.soak.host import NO_DESCRIPTORS
-from benchmarks.soak.outcomes import ERROR_EVENT, RIGHT, only
+from benchmarks.soak.outcomes import RIGHT, only
 from benchmarks.soak.scenarios import Scenario, scenarios
 from benchmarks.soak.server import DRAFTER, Server, serve
 from benchmarks.soak.watch import LIVE, Seen, watch
@@ -24,7 +24,7 @@ COLUMNS = (
 
 
 def check(server: Server, scenario: Scenario, seen: Seen, log: str) -> None:
-    excused = [ERROR_EVENT] * bool(scenario.kills) + [NO_DESCRIPTORS] * scenario.refuses
+    excused = [NO_DESCRIPTORS] * scenario.refuses
     assert seen.bystander.outcomes.keys() <= {RIGHT, *excused}, seen.bystander
     only(seen.live.outcomes, LIVE, *["503"] * scenario.refuses)
     assert seen.megabytes <= scenario.megabytes, f"over the cap of {scenario.megabytes} MB"

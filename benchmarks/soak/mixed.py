@@ -10,7 +10,6 @@ from collections.abc import Iterator
 import aiohttp
 
 from benchmarks.soak.outcomes import (
-    ERROR_EVENT,
     RIGHT,
     ROUTE,
     EngineCounters,
@@ -22,7 +21,14 @@ from benchmarks.soak.server import BATCH, DRAFTER, Server
 from tests import harness
 
 ALLOWED_GROWTH_MB, ALLOWED_EXTRA_DESCRIPTORS = 10, 4
-KINDS = {"whole": 40, "stream": 40, "leave": 10, "malformed": 5, "unknown model": 5}
+KINDS = {
+    "whole": 40,
+    "stream": 35,
+    "long stream": 5,
+    "leave": 10,
+    "malformed": 5,
+    "unknown model": 5,
+}
 UPSETS = ("", "kill core", "swap to none", "kill engine", f"swap to {DRAFTER}", "", "", "")
 LEFT = "client left"
 REFUSALS = {"malformed": "400 invalid_json", "unknown model": "404 model_not_found"}
@@ -40,21 +46,22 @@ def mixed(server: Server, minutes: float) -> str:
     )
     assert last_memory - memory <= ALLOWED_GROWTH_MB, growth
     assert last_descriptors - descriptors <= ALLOWED_EXTRA_DESCRIPTORS, growth
-    return f"{only(tally, *tally)}; {growth}"
+    continued = server.gateway.metrics().get("draftgate_streams_continued_total")
+    return f"{only(tally, *tally)}; {continued:.0f} streams continued; {growth}"
 
 
 async def _request(client: aiohttp.ClientSession, number: int) -> str:
     [kind] = random.Random(-number).choices(list(KINDS), list(KINDS.values()))
-    body = question(number, stream=kind in ("stream", "leave"))
+    body = question(number, stream=kind in ("stream", "long stream", "leave"))
     body |= {"model": "x" if kind == "unknown model" else "m"}
-    body |= {"max_tokens": 500} if kind == "leave" else {}
+    body |= {"max_tokens": 500} if kind in ("leave", "long stream") else {}
     data = json.dumps(body)[: -5 if kind == "malformed" else None]
     async with client.post(ROUTE, data=data) as response:
         if kind == "leave" and response.ok:
             response.close()
             return LEFT
         outcome = judge(body, response.status, response.headers, await response.text())
-    assert outcome in ([REFUSALS[kind]] if kind in REFUSALS else [RIGHT, ERROR_EVENT]), outcome
+    assert outcome == REFUSALS.get(kind, RIGHT), outcome
     return outcome
 
 
@@ -75,7 +82,6 @@ async def _phase(
         await asyncio.to_thread(_disturb, gateway, upset)
         await asyncio.sleep(seconds / 2)
         over.set()
-    assert upset.startswith("kill") or not tally[ERROR_EVENT], f"a stream failed: {upset}"
     return tally
 
 

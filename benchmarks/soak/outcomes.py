@@ -33,6 +33,7 @@ def judge(body: Body, status: int, headers: Mapping[str, str], text: str) -> str
         return f"{status} {error['code']}"
     events = [text]
     if body.get("stream"):
+        text = text.replace(": paused\n\n", "")
         *events, done, rest = (event.removeprefix("data: ") for event in text.split("\n\n"))
         assert (done, rest) == ("[DONE]", ""), text
     parts = [json.loads(event) for event in events]

@@ -21,7 +21,7 @@ class Scenario:
     megabytes: float = 200
     """The cap on the gateway's peak resident memory."""
     kills: int = 0
-    """Engines that die of it. A stream under way then ends with an error event."""
+    """Engines that die of it."""
     refuses: bool = False
     """Whether the bystander and the probe may be refused for want of descriptors."""
     has_keys: bool = False

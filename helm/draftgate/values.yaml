@@ -30,7 +30,7 @@ secrets:
   hubToken: {name: "", key: token}
   apiKey: {name: "", key: api-key}          # a key file: a line of `KEY [TENANT]` for each key
   adminKey: {name: "", key: admin-key}
-  peerKey: {name: "", key: peer-key}        # for a model that spans nodes; default: the chart's own
+  peerKey: {name: "", key: peer-key}        # for replicas and nodes; default: the chart's own
 # Lets an Ingress, a NodePort or a LoadBalancer render with no API key.
 allowAnonymous: false
 
@@ -137,7 +137,7 @@ startupProbe: {}
 readinessProbe: {}
 livenessProbe: {}
 lifecycle: {}               # a preStop replaces the 5 s pause that lets a pod leave the Service
-terminationGracePeriodSeconds: auto       # server.shutdown_timeout + 20
+terminationGracePeriodSeconds: auto       # shutdown_timeout + 20, + failover_timeout with failover
 
 podSecurityContext:
   runAsNonRoot: true

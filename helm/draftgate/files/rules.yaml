@@ -61,7 +61,7 @@ groups:
               < 0.5 * avg_over_time(position:draftgate_position_acceptance_rate:ratio_rate5m{job="draftgate", position="0"}[1d])
           )
           and on (namespace, job, model_name, drafter)
-          sum by (namespace, job, model_name, drafter) (increase(draftgate_drafts_total{job="draftgate"}[30m])) > 100
+          sum by (namespace, job, model_name, drafter) (increase(draftgate_source_drafts_total{job="draftgate", source="drafter"}[30m])) > 100
         for: 10m
         labels: {severity: warning}
         annotations:

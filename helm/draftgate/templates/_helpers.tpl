@@ -67,12 +67,21 @@ metadata:
 
 {{/* As JSON: the server settings that the manifests depend on, with the gateway's defaults. */}}
 {{- define "draftgate.server" -}}
-{{- $server := dict "host" "0.0.0.0" "port" 8000 "shutdown_timeout" 30 "max_body_bytes" 67108864 }}
+{{- $server := dict "host" "0.0.0.0" "port" 8000 "shutdown_timeout" 30 "failover_timeout" 300 "max_body_bytes" 67108864 }}
 {{- range $key, $value := include "draftgate.snakeKeys" .Values.server | fromJson }}
 {{- if not (kindIs "invalid" $value) }}{{ $_ := set $server $key $value }}{{ end }}
 {{- end }}
 {{- range $key := list "uds" "ssl_certfile" }}{{ $_ := include "draftgate.path" (get $server $key) | set $server $key }}{{ end }}
 {{- set $server "scheme" (empty $server.ssl_certfile | ternary "http" "https") | toJson }}
+{{- end }}
+
+{{/* The user's, or else the Service, whose name a certificate of theirs may lack. Empty for none. */}}
+{{- define "draftgate.failoverUrl" -}}
+{{- $server := include "draftgate.server" . | fromJson }}
+{{- if hasKey $server "failover_url" }}{{ include "draftgate.path" $server.failover_url }}
+{{- else if and (gt (include "draftgate.mostReplicas" . | int) 1) (eq $server.scheme "http") -}}
+http://{{ include "draftgate.fullname" . }}.{{ .Release.Namespace }}.svc:{{ .Values.service.port }}
+{{- end }}
 {{- end }}
 
 {{- define "draftgate.config" -}}

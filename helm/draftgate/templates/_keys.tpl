@@ -13,7 +13,7 @@
 {{- range $variable, $_ := include "draftgate.keyFiles" . | fromJson }}
 - {name: {{ $variable }}_FILE, value: /etc/draftgate-keys/{{ $variable }}}
 {{- end }}
-{{- if include "draftgate.spansNodes" . }}
+{{- if include "draftgate.hasPeers" . }}
 {{- $own := dict "name" (include "draftgate.peerSecret" .) "key" "peer-key" }}
 {{ include "draftgate.secretVariable" (list "DRAFTGATE_PEER_KEY" (empty $own.name | ternary .Values.secrets.peerKey $own)) }}
 {{- end }}
@@ -30,9 +30,14 @@
 {{- end }}
 {{- end }}
 
+{{/* Empty unless its pods share a secret. */}}
+{{- define "draftgate.hasPeers" -}}
+{{ include "draftgate.spansNodes" . }}{{ include "draftgate.failoverUrl" . }}
+{{- end }}
+
 {{/* The name of the Secret that the chart makes. Empty if it needs none. */}}
 {{- define "draftgate.peerSecret" -}}
-{{- if and (include "draftgate.spansNodes" .) (not (.Values.secrets.peerKey | default dict).name) }}
+{{- if and (include "draftgate.hasPeers" .) (not (.Values.secrets.peerKey | default dict).name) }}
 {{- include "draftgate.fullname" . }}-peer
 {{- end }}
 {{- end }}

@@ -7,6 +7,7 @@
 {{- define "draftgate.graceSeconds" -}}
 {{- $server := include "draftgate.server" . | fromJson }}
 {{- $needed := add (include "draftgate.pauseSeconds" .) (ceil $server.shutdown_timeout) 15 }}
+{{- if include "draftgate.failoverUrl" . }}{{ $needed = add $needed (ceil $server.failover_timeout) }}{{ end }}
 {{- $given := .Values.terminationGracePeriodSeconds }}
 {{- or (kindIs "invalid" $given) (eq (toString $given) "auto") | ternary $needed (int $given) }}
 {{- end }}
@@ -49,6 +50,9 @@ spec:
         {{- $args := list "--config" "/etc/draftgate/config.yaml" "--host" $server.host "--port" (int $server.port | toString) }}
         {{- if $spans }}
         {{- $args = concat $args (list "--node-rank" "$(LWS_WORKER_INDEX)" "--master-addr" "$(LWS_LEADER_ADDRESS)") }}
+        {{- end }}
+        {{- with include "draftgate.failoverUrl" . }}
+        {{- $args = concat $args (list "--failover-url" .) }}
         {{- end }}
         {{- toYaml $args | nindent 8 }}
       env:

@@ -27,5 +27,12 @@ spec:
   {{- with $egress }}
   egress:
     {{- toYaml . | nindent 4 }}
+    {{- if include "draftgate.failoverUrl" $ }}
+    - ports: [{port: http}]
+      to:
+        - podSelector:
+            matchLabels:
+              {{- include "draftgate.selectorLabels" $ | nindent 14 }}
+    {{- end }}
   {{- end }}
 {{- end }}
