@@ -24,11 +24,11 @@ KILLED_AT, ROUNDS = 100, 3
 
 
 async def arrivals(url: str, body: dict, times: list[float]) -> None:
-    async with aiohttp.ClientSession(url) as client:
-        async with client.post("/v1/completions", json=body | {"stream": True}) as response:
-            async for line in response.content:
-                assert b'"error"' not in line, line
-                times += [time.monotonic()] * line.startswith(b"data: {")
+    route = f"{url}/v1/completions"
+    async with aiohttp.request("POST", route, json=body | {"stream": True}) as response:
+        async for line in response.content:
+            assert b'"error"' not in line, line
+            times += [time.monotonic()] * line.startswith(b"data: {")
 
 
 async def pause(
