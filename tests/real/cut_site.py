@@ -23,7 +23,8 @@ def cut_answers(module):
             # The choices of one request are cut apart.
             shift = 3 * int(index[1]) if (index := re.match(r"(\d)_", request.request_id)) else 0
             later = [int(at) + shift - request.num_output_tokens for at in found[1].split()]
-            if later := [count for count in later if count > 0]:
+            # The last tokens before a cut may have made no event, and are then generated again.
+            if later := [count for count in later if count > 4 * bool(request.num_output_tokens)]:
                 left[request.request_id] = later[0]
         add(self, request)
 

@@ -34,7 +34,7 @@ def completion(gateway, prompt, model="m", **extra):
         own["ids"] += choice.token_ids
         own["ends"] += [choice.finish_reason] * bool(choice.finish_reason)
         if ranked := choice.logprobs:
-            values = (round(value, 2) for value in ranked.token_logprobs)
+            values = (value and round(value, 2) for value in ranked.token_logprobs)
             own["logprobs"] += zip(ranked.tokens, values, ranked.text_offset, strict=True)
     usage = chunks[-1].usage
     details = usage.completion_tokens_details
@@ -47,7 +47,7 @@ def chat(gateway, prompt, **fields):
     with gateway.client().chat.completions.stream(
         model="m",
         messages=[{"role": "user", "content": prompt}],
-        temperature=0,
+        temperature=1,  # vLLM takes no `n` at 0. The script leaves no choice anyway.
         tools=[tool],
         stream_options={"include_usage": True},
         **fields,

@@ -20,6 +20,8 @@ pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.gpu]
 SCRIPTED = [actor.REASONING, actor.SPEECH, actor.ARGUMENTS]
 IN_REASONING, IN_A_CHARACTER = 3, actor.SCRIPT.index(0xC3) + 1
 IN_ARGUMENTS = actor.SCRIPT.index("rt L")
+THOUGHT = "</think>"
+"""With a reasoning parser, a schema holds only after this."""
 PEER = {"DRAFTGATE_PEER_KEY": "a secret of the replicas"}
 
 
@@ -52,8 +54,14 @@ class Stage:
     def cutting(self, works):
         """Gives the futures of some streams, and a function that waits for that many cuts."""
 
+        def have_come(count):
+            for future in futures.values():
+                if future.done():
+                    future.result()
+            return len(set(self.cuts.read_text().split())) >= count
+
         def wait(count):
-            wait_for(lambda: len(set(self.cuts.read_text().split())) >= count, 200)
+            wait_for(lambda: have_come(count), 200)
             wait_for(lambda: not self.gateway.metrics().get("vllm:num_requests_running"), 300)
             self.cuts.write_text("")
 
@@ -112,7 +120,7 @@ def batch(gateway):
         "greedy": completion(greedy, logprobs=2),
         "penalties": completion(greedy, **penalties),
         "adapter": completion(greedy, model="tuned"),
-        "schema": completion(greedy, **schema),
+        "schema": completion(THOUGHT + greedy, **schema),
         "prediction": completion(greedy, **predicted(plain)),
         "min_tokens": completion(twice(), **ending),
         "seeded": completion(twice(), seed=1, temperature=1.5, top_k=8, n=2),
@@ -122,7 +130,7 @@ def batch(gateway):
             cases.chat, prompt=cut(IN_A_CHARACTER, IN_ARGUMENTS), logprobs=True
         ),
         # The second choice has ended by the cut of the first.
-        "choices": functools.partial(cases.chat, prompt=cut(actor.TOKENS - 2), n=2),
+        "choices": functools.partial(cases.chat, prompt=cut(actor.TOKENS - 3), n=2),
         "response": functools.partial(cases.response, prompt=cut(IN_REASONING, IN_ARGUMENTS)),
         "message": functools.partial(cases.message, prompt=cut(IN_REASONING, IN_ARGUMENTS)),
     }
@@ -142,14 +150,17 @@ def test_every_kind_of_stream_goes_on_through_two_crashes_as_if_nothing_had_happ
 
     unseeded = {"sampled": completion(cut(4, 15), temperature=1.5, ignore_eos=True)}
     with stage.cutting(works | unseeded) as (futures, wait):
-        for count in sequences:
-            wait(count + 1)
-            stage.gateway.engine_core().kill()
+        wait(sequences[0] + 1)
+        stage.gateway.engine_core().kill()
+        wait(sequences[1] + 1)
+        for name in (cut_once := ("stop string", "choices")):
+            futures[name].result(30)
+        stage.gateway.engine_core().kill()
         found = {name: future.result() for name, future in futures.items()}
     sampled = found.pop("sampled")
     assert len(sampled[0]["text"]) == len(sampled[0]["ids"]) == sampled["usage"][1] == cases.TOKENS
     assert found == expected
-    assert stage.total("streams_continued") == 2 * (len(works) + 1) - 2
+    assert stage.total("streams_continued") == 2 * (len(works) + 1) - len(cut_once)
     assert stage.gateway.model()["restarts"]["crash"] == 2
     logs = "".join(log.read_text() for log in stage.gateway.log_path.parent.glob("logs/*"))
     assert "draftgate_earlier" not in logs
@@ -158,7 +169,7 @@ def test_every_kind_of_stream_goes_on_through_two_crashes_as_if_nothing_had_happ
 def test_a_swap_continues_a_seeded_stream_but_none_that_cannot_be_exact(stage):
     works = {
         "seeded": completion(cut(9), seed=2, temperature=1.5, n=2),
-        "schema": completion(cut(5), structured_outputs={"json": cases.WORDS}),
+        "schema": completion(THOUGHT + cut(5), structured_outputs={"json": cases.WORDS}),
     }
     expected = stage.uninterrupted(works)
     with stage.cutting(works | {"adapter": completion(cut(9), model="tuned")}) as (futures, wait):
@@ -185,9 +196,7 @@ def test_streams_go_on_at_a_replica_with_the_same_weights_and_never_on_others(
     }
     expected, own = stage.uninterrupted(works), Stage(tmp_path)
     with own.serve(vllm, failover_url=stage.gateway.url, max_rollback_bytes=0) as own.gateway:
-        stuck = {
-            "prompt logprobs": completion(cut(5), echo=True, logprobs=1, return_token_ids=False)
-        }
+        stuck = {"prompt logprobs": completion(cut(5), echo=True, logprobs=1)}
         with own.cutting(works | stuck) as (futures, wait):
             wait(5)
             own.target.rename(tmp_path / "first")

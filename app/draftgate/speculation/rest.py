@@ -18,6 +18,9 @@ finding out whether enough requests are whole."""
 STAKES = (2, 4, 2, 8)
 """What each trial in turn may lose before it ends, in steps. The high ones get past an answer's
 opening, which can be harder to draft than the rest."""
+TIE = 0.1
+"""What a trial's step must gain to count as no loss, in steps. Timings are about this noisy, and
+a drafter that seems to break even would otherwise be on trial for good."""
 
 Phase = Literal["awake", "asleep", "trial"]
 
@@ -29,6 +32,7 @@ class Rest:
         self._deficit = self._regret = self._pause = 0.0  # steps
         self._trials = 0
         self._first: Set[str] = frozenset()
+        self._seen: set[tuple[int, int]] = set()
 
     @property
     def within_budget(self) -> bool:
@@ -40,6 +44,17 @@ class Rest:
         """Whether drafting has won, but would lose while so many requests have holes."""
         return self._pause > 0
 
+    def notice(self, prompt_tokens: int, requests: int) -> None:
+        """Takes a new request. Traffic of a kind that the drafter has not lost on is tried at once.
+
+        A kind is a prompt's length to within a factor of two, and the load to within one of four.
+        They are few, so the trials that this adds are too.
+        """
+        kind = prompt_tokens.bit_length(), (requests.bit_length() + 1) // 2
+        if kind not in self._seen and self.phase == "asleep":
+            self._debt, self._trials = 0.0, 1
+        self._seen.add(kind)
+
     def advance(self, standing: int, engaged: bool, whole_requests: Set[str]) -> None:
         """Sets the phase of the next step. `standing` is the length in force, probes aside.
 
@@ -47,6 +62,7 @@ class Rest:
         """
         if standing:
             self.phase, self._at_zero = "awake", 0.0
+            self._seen.clear()
         elif self.phase == "awake":
             if self._at_zero >= SETTLE and not engaged:
                 self.phase = "asleep"
@@ -60,8 +76,8 @@ class Rest:
         """`mending` is the step's share that mended a prompt, and `holes` whether any are left."""
         self._at_zero += reading.busy
         if self.phase == "trial":
-            self._debt -= reading.saved
-            self._deficit = max(0.0, self._deficit + reading.shortfall)
+            self._debt += TIE * reading.busy - reading.saved
+            self._deficit = max(0.0, self._deficit + reading.shortfall + TIE)
         else:
             self._debt += mending * reading.busy
         budget = WAKING_BUDGET if self.phase == "awake" else TRIAL_BUDGET

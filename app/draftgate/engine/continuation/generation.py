@@ -9,7 +9,7 @@ import copy
 import importlib
 from array import array
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -108,7 +108,7 @@ class Generation:
         )
         request = {"request_id": request_id, "prompt": text, "prompt_token_ids": tokens}
         journal.calls += 1
-        call = _Call(journal, journal.calls - 1, digest, sampling_params)
+        call = _Call(journal, journal.calls - 1, digest, sampling_params, self._engine)
         ends_notes = self._has_tools and request_id.startswith("resp_")
         return call.outputs(live, request | {"lora_request": adapter}, ends_notes=ends_notes)
 
@@ -121,10 +121,11 @@ class _Call:
     number: int
     digest: str
     params: Any
+    engine: Any
 
     async def outputs(self, live: Outputs, request: dict[str, Any], *, ends_notes: bool) -> Outputs:
         journal, choices = self.journal, dict[int, _Choice]()
-        async with aclosing(live):
+        async with self._watching(live):
             if prompt := journal.prompts.get(self.number):
                 async for output in self._replay(prompt, request, choices):
                     yield output
@@ -145,6 +146,16 @@ class _Call:
                 elif not journal.is_merged:
                     _note(journal, self.number, output)
                 yield output
+
+    @asynccontextmanager
+    async def _watching(self, live: Outputs) -> AsyncGenerator[None]:
+        try:
+            yield
+        except Exception:
+            self.journal.has_lost_engine = self.engine.errored
+            raise
+        finally:
+            await live.aclose()
 
     async def _replay(
         self, prompt: Prompt, request: dict[str, Any], choices: dict[int, _Choice]

@@ -13,6 +13,9 @@ import msgspec
 from draftgate.messages.continuation import LAST_NOTE, NOTE
 
 VERSION = 1
+_LOST = b'data: {"error": {"message": "The engine has failed.", "code": 500}}\n\n'
+"""The gateway passes nothing on after this. Before its own error, vLLM may close the blocks that
+are open, which another engine is to go on with."""
 
 Logprobs = list[list[tuple[int, float | None, int | None, str | None]]]
 """For each token, those that were ranked: id, logprob, rank and text."""
@@ -64,6 +67,7 @@ class Journal:
         """With `notes` it goes on from them. Raises CannotContinue."""
         self._unsent: list[Entry] = []
         self.is_open, self._says_end = True, False
+        self.has_lost_engine = False
         self.refusal: str | None = None
         self.calls = 0
         """Of `generate`, one for each prompt."""
@@ -96,6 +100,8 @@ class Journal:
 
     def take(self) -> bytes:
         """The notes that have not been sent, as a line of a stream."""
+        if self.has_lost_engine:
+            return _LOST
         if self._says_end:
             self._says_end, self._unsent = False, []
             return LAST_NOTE

@@ -62,7 +62,7 @@ def restored(logprobs: Logprobs) -> list[dict[int, Any]]:
     ]
 
 
-def replayed(entry: Output, prompt: Prompt, *, finished: bool, **request: Any) -> Any:
+def replayed(entry: Output, prompt: Prompt, /, *, finished: bool, **request: Any) -> Any:
     choices = [
         CompletionOutput(
             index=delta.index,

@@ -49,9 +49,11 @@ async def _serve(
     token = current.set(journal)
     try:
         await app(scope, receive, replay or send)
-    except Exception:
+    except Exception as error:
         if not replay or replay.has_caught_up:
             raise
+        if not (isinstance(error, CannotContinue) or isinstance(error.__context__, CannotContinue)):
+            logger.exception("The replay of a stream failed")
     finally:
         current.reset(token)
     if replay and not replay.has_caught_up:

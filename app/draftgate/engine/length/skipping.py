@@ -46,6 +46,9 @@ class Skipping:
         """The requests whose drafts say little of the drafter."""
         return self._holes.requests if self._holes else frozenset()
 
+    def admit(self, request: Any) -> None:
+        self._rest.notice(request.num_prompt_tokens, len(self._scheduler.running) + 1)
+
     def steer(self, length: int, standing: int, challenger: Callable[[], int] | None) -> int:
         """Sets `action`, and returns the length, which a trial raises to the challenger's."""
         self.action, self._tries = "run", challenger is not None

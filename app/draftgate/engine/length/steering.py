@@ -110,10 +110,9 @@ class Steering:
         if controller := self._auto and self._controller:
             asked = controller.choose(requests, not self._skipping.resting)
             length = self._skipping.steer(asked, controller.current, controller.challenger)
-            is_probe = asked != controller.current
         else:
-            length, is_probe = self._skipping.steer(self._fixed, self._fixed, None), False
-        return length, self._copying.choose(requests, length, is_auto=self._auto, is_probe=is_probe)
+            length = self._skipping.steer(self._fixed, self._fixed, None)
+        return length, self._copying.choose(requests, length, is_auto=self._auto)
 
     def change(self, length: Length) -> str | None:
         """Returns the reason if the change cannot apply."""
@@ -148,6 +147,7 @@ class Steering:
 
     def admit(self, request: Any) -> None:
         self._copying.admit(request)
+        self._skipping.admit(request)
         self._limits.pop(request.request_id, None)
         limit = readings.request_limit(request) if self._plan.per_request else None
         if limit is not None and limit < self._longest:
@@ -168,7 +168,7 @@ class Steering:
     def scheduled(self, output: Any) -> None:
         if not self._steerable and (requests := len(output.num_scheduled_tokens)):
             length = output.num_spec_tokens_to_schedule
-            self._copying.choose(requests, length, is_auto=False, is_probe=False)
+            self._copying.choose(requests, length, is_auto=False)
         # First: a skipped drafter fills a step's length only on this order.
         self._copying.scheduled(output)
         mending = self._skipping.scheduled(output) if self._steerable else 0.0

@@ -63,7 +63,8 @@ class Copying:
 
     def state(self, is_auto: bool) -> LookupState:
         on = self._in_own_text(is_auto)
-        own = {k.size: length for k, length in self._last.lengths.items() if k.source == "lookup"}
+        lengths = self._last.lengths
+        own = {size: lengths[kind] for size in SIZES if (kind := Kind("lookup", size)) in lengths}
         return LookupState(
             on=on,
             takes_predictions=not self.obstacle,
@@ -72,14 +73,14 @@ class Copying:
             length=max(own.values()) if on and own else None,
         )
 
-    def choose(self, requests: int, head: int, *, is_auto: bool, is_probe: bool) -> int:
+    def choose(self, requests: int, head: int, *, is_auto: bool) -> int:
         """Makes the step's plan, and returns the length that the workers are to draft."""
         self.plan, in_own_text = None, self._in_own_text(is_auto)
         if self.obstacle or not (in_own_text or self._texts.predicted):
             return head
-        # A probe must time its own length, and workers that follow no order have nothing longer.
+        # Workers that follow no order have nothing longer.
         longest = head
-        if is_auto and self._confirmed and not is_probe:
+        if is_auto and self._confirmed:
             longest = max(head, readings.longest_draft(self._scheduler, requests))
         choice = at_fixed_length(head)
         if self.policy and is_auto and not self._replaces:

@@ -9,6 +9,8 @@ SOURCES: tuple[Source, ...] = get_args(Source)
 
 SIZES = (2, 3, 5, 8)
 """Matches are told apart by the largest of these that they reach, in tokens."""
+RESUMED = 1
+"""Stands for the size where a copy has just broken off, and goes on past the difference."""
 
 
 class Kind(NamedTuple):
@@ -17,7 +19,7 @@ class Kind(NamedTuple):
 
 
 NO_MATCH = Kind("drafter", 0)
-KINDS = tuple(Kind(source, size) for source in SOURCES[1:3] for size in SIZES)
+KINDS = tuple(Kind(source, size) for source in SOURCES[1:3] for size in (RESUMED, *SIZES))
 
 
 def kind_of(source: Source, size: int) -> Kind:

@@ -129,13 +129,14 @@ class Policy:
         """The source that seems slower is tried whenever too little is known of it."""
         if is_faster:
             is_known = not self._rates.is_untried(kind, True)
-            return not (head and is_known and self._rates.is_untried(kind, False))
+            could_win = head and head + 1 > self._rates.tokens(kind, True)[-1]
+            return not (could_win and is_known and self._rates.is_untried(kind, False))
         return self._rates.is_untried(kind, True)
 
     def _plain_is_due(self, requests: int) -> bool:
         """The gain ratio rests on that time, and a large batch always has some match."""
         curve = self._curve(requests)
-        doubt = curve.doubt(curve.at(0), curve.at(self._lengths[0]))
+        doubt = curve.doubt(curve.at(0), curve.at(self._lengths[-1]))
         if is_due := self._steps >= self._plain_at + PLAIN_EVERY and doubt > PLAIN_DOUBT**2:
             self._plain_at = self._steps
         return is_due

@@ -7,12 +7,12 @@ from operator import mul
 
 from draftgate.speculation.lookup.matches import KINDS, NO_MATCH, Kind, Row
 
-MEMORY = 400
+MEMORY = 100
 """Steps with a kind of match over which the evidence about it fades."""
 TOO_LITTLE = 2.5
 """A source with fewer drafts than this to judge it by is tried again."""
 PRIOR_WEIGHT = 2.0
-_FIRST_RATE = {0: 0.5, 2: 0.4, 3: 0.5, 5: 0.65, 8: 0.85}
+_FIRST_RATE = {0: 0.5, 1: 0.5, 2: 0.4, 3: 0.5, 5: 0.65, 8: 0.85}
 _STRETCHES = ((0, 1), (1, 4), (4, 2**16))
 """Positions that share a rate. A copy that has come some way is likely to go on."""
 
