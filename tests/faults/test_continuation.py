@@ -296,6 +296,7 @@ def test_only_a_replica_with_the_key_can_continue_a_stream_or_name_a_tenant(tmp_
 
 
 def test_failover_url_without_the_key_is_refused_with_the_remedy():
-    with serve(server={"failover_url": "http://127.0.0.1:1"}, wait=None) as gateway:
+    server, env = {"failover_url": "http://127.0.0.1:1"}, {"DRAFTGATE_PEER_KEY": ""}
+    with serve(server=server, env=env, wait=None) as gateway:
         assert gateway.process.wait(30) == 2
         assert "failover_url needs DRAFTGATE_PEER_KEY" in gateway.log

@@ -71,6 +71,7 @@ class Generation:
             if choices := _choices.get():
                 state = processor.request_states[request.request_id]
                 if (choice := choices.get(state.request_index)) and choice.is_finished:
+                    state.parent_req.child_requests.discard(request.request_id)
                     finish(state)
                     self._finished.add(request.request_id)
                 elif choice:
