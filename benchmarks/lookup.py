@@ -1,7 +1,8 @@
 """Lookup over a trained head against stock `vllm serve`: python -m benchmarks.lookup HEAD
 
 `python -m benchmarks.train --keep DIR --head-only` makes the head. In each cell, `vllm serve` runs
-at the lengths that could be its best, and counts with the one that is.
+at the lengths that could be its best, and counts with the one that is. It gets the engine settings
+that draftgate chooses, but for the arm that is called "split", which keeps vLLM's own block tables.
 """
 
 import argparse
@@ -57,7 +58,9 @@ class Cell(NamedTuple):
 
 
 CELLS = {
-    "support": Cell(SUPPORT, 1, 3, 8, {"same head": ("head 3", "head 5", "head 7")}),
+    "support": Cell(
+        SUPPORT, 1, 3, 8, {"same head": ("head 3", "head 5", "head 7"), "as it comes": ("split 5",)}
+    ),
     "mixed": Cell(
         MIXED, 8, 18, 4, {"the better of head and ngram": ("head 1", "head 3", "ngram 8")}
     ),
@@ -91,7 +94,8 @@ class Servers:
         options, env = dict(auto.ENGINE), dict(ONE_THREAD)
         if arm != NONE:
             kind, length = arm.split()
-            drafter = {"method": "eagle3", "model": self._head} if kind == "head" else NGRAM
+            drafter = {"method": "eagle3", "model": self._head} if kind != "ngram" else NGRAM
+            options |= {"disable_hybrid_kv_cache_manager": True} if kind == "head" else {}
             options["speculative_config"] = drafter | {"num_speculative_tokens": int(length)}
         options = cpu.apply_defaults(options, env, engines=1)
         with vllm_serve(MODEL, options, env, self._logs / arm) as url:

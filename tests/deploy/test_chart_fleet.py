@@ -129,6 +129,30 @@ def test_a_groups_pods_share_a_peer_key_that_is_the_charts_or_the_users():
     assert sources(own) == [{"name": "mine", "key": "peer-key"}] * 2 and "peersecret" not in own
 
 
+SERVICE = "http://llm-draftgate.serving.svc:8000"
+KEDA = {"enabled": True, "prometheusAddress": "http://prometheus:9090", "query": "up"}
+
+
+@pytest.mark.parametrize(
+    ("values", "url"),
+    [
+        ({}, None),
+        ({"replicaCount": 2}, SERVICE),
+        ({"autoscaling": KEDA}, SERVICE),
+        ({"replicaCount": 2, "server": {"failover_url": "off"}}, None),
+        ({"server": {"failover_url": "https://other.example"}}, "https://other.example"),
+    ],
+)
+def test_replicas_hand_requests_on_through_the_service_and_get_time_to(tmp_path, values, url):
+    manifests = render(MINIMAL | values)
+    container = container_of(manifests)
+    words = container["args"][container["args"].index("--config") + 2 :]
+    assert loaded(manifests, tmp_path, words).server.failover_url == url
+    has_key = any(each["name"] == "DRAFTGATE_PEER_KEY" for each in container["env"] or ())
+    assert has_key == ("peersecret" in manifests) == bool(url)
+    assert pod_of(manifests)["terminationGracePeriodSeconds"] == (350 if url else 50)
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [

@@ -32,10 +32,10 @@ def gauge(name, values, **labels):
     return {"series": series(f"draftgate_{name}", POD | labels), "values": values}
 
 
-def first_position(accepted, drafts=100, drafter=EAGLE):
+def first_position(accepted, drafts=100, drafter=EAGLE, source="drafter"):
     drafted = [drafts] * len(accepted)
     return [
-        counter("drafts", drafted, **drafter),
+        counter("source_drafts", drafted, source=source, **drafter),
         counter("position_draft_tokens", drafted, position=0, **drafter),
         counter("position_accepted_tokens", accepted, position=0, **drafter),
     ]
@@ -137,6 +137,7 @@ FIRING = {
 }
 QUIET = {
     "good acceptance": (first_position([70] * 30), 30),
+    "rejected copies beside a resting head": (first_position([5] * 30, source="lookup"), 30),
     "a few rejected drafts": (first_position([0] * 30, drafts=2), 30),
     "a lookup that was always poor": (first_position([10] * 30, drafter=LOOKUP), 30),
     "length 0 in a short peak": (steps([300] * 40 + [0] * 30), 70),

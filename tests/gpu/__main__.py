@@ -12,7 +12,13 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-FILES = ("test_answers.py", "test_drafters.py", "test_supervision.py", "test_train.py")
+FILES = (
+    "test_answers.py",
+    "test_continuation.py",
+    "test_drafters.py",
+    "test_supervision.py",
+    "test_train.py",
+)
 """Others import what the image lacks. A test here is selected by the mark `gpu`."""
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count())"
 

@@ -245,6 +245,46 @@ ROWS = [
     ),
     ("v1.engine:EngineCoreOutput", "new_token_ids pooling_output", ALL),
     ("connections:HTTPConnection", "get_bytes async_get_bytes get_async_client", ALL),
+    (
+        "config:ModelConfig",
+        "is_hybrid use_mla attention_chunk_size get_sliding_window",
+        ALL,
+    ),
+    ("config:SchedulerConfig", "disable_hybrid_kv_cache_manager", ALL),
+    # Lookup and predictions
+    (f"{SCHED}.scheduler:Scheduler", "update_draft_token_ids max_num_scheduled_tokens", ALL),
+    ("v1.request:Request", "all_token_ids num_tokens is_prefill_chunk", ALL),
+    ("v1.outputs:DraftTokenIds", "req_ids draft_token_ids", ALL),
+    ("v1.engine:EngineCoreOutput", "trace_headers", ALL),
+    ("config:VllmConfig", "watermark_config", ALL),
+    ("config:ParallelConfig", "prefill_context_parallel_size", ALL),
+    ("config:ModelConfig", "get_vocab_size", ALL),
+    (f"{V2}.model_runner", "RequestState AsyncOutput", ALL),
+    (f"{V2}.model_runner:GPUModelRunner", "execute_model_state vocab_size", ALL),
+    (f"{V2}.states:RequestState", "last_sampled_tokens total_len", ALL),
+    (f"{V2}.input_batch:InputBatch", "idx_mapping", ALL),
+    (f"{V2}.spec_decode.ngram.speculator:NgramGPUSpeculator", "scratch max_model_len", ALL),
+    ("v1.attention.backend:CommonAttentionMetadata", "seq_lens", V032),
+    ("renderers:BaseRenderer", "tokenizer tokenize_prompt_async", ALL),
+    # Continued streams
+    ("v1.engine.async_llm:AsyncLLM", "renderer", ALL),
+    ("v1.engine.output_processor:OutputProcessor", "_finish_request", ALL),
+    (
+        "v1.engine.output_processor:RequestState",
+        "detokenizer logprobs_processor parent_req sent_tokens_offset",
+        ALL,
+    ),
+    ("v1.engine.parallel_sampling:ParentRequest", "child_requests", ALL),
+    ("v1.engine.detokenizer:IncrementalDetokenizer", "update get_next_output_text", ALL),
+    ("v1.request:Request", "append_output_token_ids from_engine_core_request prefill_stats", ALL),
+    ("v1.structured_output:StructuredOutputManager", "grammar_bitmask accept_tokens", ALL),
+    ("outputs:RequestOutput", "finished num_cached_tokens num_cache_creation_tokens", ALL),
+    ("logprobs:Logprob", "logprob rank decoded_token", ALL),
+    ("sampling_params:SamplingParams", "n seed max_tokens output_kind prompt_logprobs", ALL),
+    ("config:VllmConfig", "load_config", ALL),
+    ("config:LoadConfig", "load_format", ALL),
+    ("config:ModelConfig", "hf_overrides quantization revision", ALL),
+    ("entrypoints.openai.responses.serving:OpenAIServingResponses", "tool_server", ALL),
     # Hidden states
     (EXAMPLE, "ExampleHiddenStatesConnector extract_from_kv_cache", ALL),
     (
@@ -263,5 +303,8 @@ NOT_VLLMS = """all any arguments args bind contiguous diff exception exc_info fu
     cumprod dtype log masked_fill_ named_children sum tolist max_position_embeddings rope_parameters
     build_middleware_stack middleware_stack state openai_serving_responses dump getvalue reset
     warning draftgate_round draftgate_shared draftgate_visit hexdigest model_dump
-    wait"""
+    wait Decoder Encoder _commit_hash aclose bool choices clamp_ co_name co_varnames decode
+    draftgate_earlier draftgate_fits draftgate_prediction expand f_back f_code get_offset get_vocab
+    index_fill_ index_put int model_copy openai_serving_completion prediction set_offset tobytes
+    total layer_types num_hidden_layers"""
 """Of torch, pydantic, transformers, arctic-inference, the standard library, or our own."""

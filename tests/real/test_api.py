@@ -115,6 +115,30 @@ def test_a_stream_carries_the_text_usage_and_acceptance(client):
 
 
 @latest
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prediction_is_counted_in_usage_and_is_no_part_of_the_prompt(client, stream):
+    truth = greedy_text(CHAT_PROMPT_END, 20)
+    parts = [{"type": "text", "text": text} for text in (truth[:10], "???")]
+    fields = CHAT | {"max_tokens": 20, "prediction": {"type": "content", "content": parts}}
+    if stream:
+        options = {"stream": True, "stream_options": {"include_usage": True}}
+        *chunks, last = client.chat.completions.create(**fields, **options)
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    else:
+        text = (last := client.chat.completions.create(**fields)).choices[0].message.content
+    plain = client.chat.completions.create(**CHAT, max_tokens=1).usage
+    assert (text, last.usage.prompt_tokens) == (truth, plain.prompt_tokens)
+    # At length 3 the model writes every fourth token itself, so seven of the ten are drafted.
+    details = last.usage.completion_tokens_details
+    assert (details.accepted_prediction_tokens, details.rejected_prediction_tokens) == (7, 2)
+
+
+def test_a_prediction_of_another_shape_gets_a_400_that_shows_the_right_one(client):
+    with pytest.raises(openai.BadRequestError, match="`prediction` must be"):
+        client.chat.completions.create(**CHAT, prediction="the text")
+
+
+@latest
 def test_an_answer_follows_its_json_schema(client):
     wanted = {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}
     answer = client.chat.completions.create(**CHAT, response_format=wanted, max_tokens=100)

@@ -376,6 +376,12 @@ def test_auto_copies_from_a_requests_own_text_and_further_than_a_head_that_can(s
     copying.assert_copies_nothing_of_another_request(gateway)
 
 
+@engines(["eagle3", "dflash"], ["eagle3", "dflash"])
+def test_only_a_head_with_a_sliding_window_needs_to_be_given_the_targets_block_table(served):
+    state = served.gateway.model()["patches"]["one_block_table"]
+    assert state == ("applied" if served.method == "eagle3" else "not needed")
+
+
 @engines(*EVERY, gpu=True)
 def test_a_prediction_drafts_at_a_fixed_length_and_the_drafter_goes_on_after_it(served):
     idle_metrics(served.gateway)

@@ -72,6 +72,8 @@ def eagle3(drafter="eagle3", hidden=w.HIDDEN, reach=0):
         "lm_head.weight": w.head(drafter, hidden),
     }
     settings = {"hidden_size": hidden, "draft_vocab_size": VOCABULARY, "norm_before_residual": True}
+    if not reach:  # As speculators makes them.
+        settings |= {"layer_types": ["sliding_attention"], "sliding_window": 32}
     return config("LlamaForCausalLMEagle3", "llama", 1, **settings), tensors
 
 

@@ -57,7 +57,7 @@ def test_a_line_is_an_openai_batch_request_with_a_version():
 @pytest.mark.parametrize("route", [CHAT, RESPONSES, MESSAGES])
 def test_nothing_that_identifies_a_user_or_opens_a_door_is_kept(route):
     fields = ["user", "safety_identifier", "prompt_cache_key", "cache_salt", "request_id"]
-    fields += ["session_id", "api_key", "a_field_of_next_year"]
+    fields += ["session_id", "api_key", "prediction", "a_field_of_next_year"]
     turns = [{"role": "user", "name": "SECRET", "content": "hello"}]
     kept = line(
         route,

@@ -183,7 +183,7 @@ def test_guessed_taps_that_collide_are_an_error(folder):
     ],
 )
 def test_a_doubt_is_a_warning(folder, draft, settings, words):
-    assert words in only(plan_pair(folder, draft, **settings), "warning")
+    assert words in only(plan_pair(folder, draft, lookup=False, **settings), "warning")
 
 
 def test_a_short_context_is_fine_when_the_engine_serves_no_more(folder):

@@ -99,7 +99,7 @@ def test_a_lookup_drafter_pays_for_states_but_reserves_no_tokens(tmp_path):
     ],
 )
 def test_a_small_reserve_goes_unmentioned(tmp_path, target, engine):
-    assert plan_pair(tmp_path, DFLASH, target=target, engine=engine).findings == ()
+    assert plan_pair(tmp_path, DFLASH, target=target, engine=engine, lookup=False).findings == ()
 
 
 def test_tokens_ahead_are_mentioned_where_a_token_is_large(tmp_path):

@@ -92,13 +92,14 @@ def test_a_drafter_that_also_prepares_the_targets_step_is_never_skipped(
     monkeypatch, method, can_skip
 ):
     monkeypatch.setattr(drafter_switch, "_keeps_cache", lambda _: True)
+    monkeypatch.setattr(drafter_switch, "apply", lambda *_: None)
     runner = SimpleNamespace(
         speculator=SimpleNamespace(propose=lambda input_batch: None),
         speculative_config=SimpleNamespace(method=method),
         req_states=SimpleNamespace(draft_tokens=None),
         device=SimpleNamespace(type="cpu"),
     )
-    drafter_switch._fit_v2(runner)
+    drafter_switch._fit_v2(None, runner)
     assert isinstance(runner.speculator.propose, drafter_switch.Switch) == can_skip
 
 
@@ -119,7 +120,7 @@ def test_the_contract_has_every_name_of_vllms_that_the_source_reads():
         for kind in (str, list, dict, set, float, collections.deque, Path)
         for name in dir(kind)
     }
-    for node in nodes("engine/**/*.py", "messages/*.py", "speculation/*.py"):
+    for node in nodes("engine/**/*.py", "messages/*.py", "speculation/**/*.py"):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             ours.add(node.name)
         elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
@@ -128,10 +129,12 @@ def test_the_contract_has_every_name_of_vllms_that_the_source_reads():
             ours |= {node.attr} if isinstance(node.ctx, ast.Store) else set()
     patches = (
         f"engine/patches/{name}.py"
-        for name in ("d*", "graphs", "reports", "suffix", "v032/*", "answers/*")
+        for name in ("b*", "d*", "graphs", "reports", "suffix", "v032/*", "answers/*")
     )
     source = nodes(
         "engine/length/*.py",
+        "engine/lookup/*.py",
+        "engine/continuation/*.py",
         "engine/hidden_states.py",
         "engine/adapters.py",
         "engine/response_streams.py",

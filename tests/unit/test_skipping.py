@@ -34,10 +34,11 @@ class Traffic:
     prefill: float = 2.0
     opening: int = 0
     """An answer's first tokens, of which none is accepted."""
+    prompt: int = 50
 
 
 SUITED, UNSUITED = Traffic(0.9), Traffic(0.3)
-DRAFTER, DRAFT_TOKEN, PROMPT = 0.4, 0.25, 50
+DRAFTER, DRAFT_TOKEN = 0.4, 0.25
 
 
 class Engine:
@@ -70,13 +71,17 @@ class Engine:
         live, new = self.scheduler.requests, []
         old = list(live.values())
         while len(live) < traffic.streams:
-            request = Bag(request_id=str(next(self.ids)), num_prompt_tokens=PROMPT, drafts=0)
-            vars(request).update(num_computed_tokens=0, whole=True, done=0)
+            request = Bag(request_id=str(next(self.ids)), drafts=0, sampling_params=None)
+            vars(request).update(num_prompt_tokens=traffic.prompt, num_computed_tokens=0)
+            vars(request).update(whole=True, done=0)
+            self.scheduler.running = list(live.values())
+            self.steering.admit(request)
             request.answer = self.rng.randint(traffic.answer // 2 + 1, traffic.answer * 3 // 2)
             new.append(live.setdefault(request.request_id, request))
         self.scheduler.running = [*old, *new]
         length = self.steering[len(live)]
-        sizes = {r.request_id: 1 + r.drafts for r in old} | {r.request_id: PROMPT for r in new}
+        sizes = {r.request_id: 1 + r.drafts for r in old}
+        sizes |= {r.request_id: r.num_prompt_tokens for r in new}
         output = Bag(
             num_scheduled_tokens=sizes,
             total_num_scheduled_tokens=sum(sizes.values()),
@@ -104,7 +109,8 @@ class Engine:
         self.steering.ended(output, self.steering.decoding(output, result), result)
         for request, count in zip(live.values(), gained, strict=True):
             request.done += count
-            request.num_computed_tokens, request.drafts = PROMPT + request.done - 1, length
+            request.num_computed_tokens = request.num_prompt_tokens + request.done - 1
+            request.drafts = length
             request.whole &= action != "skip" or not self.cached
         self.finished = {key for key, r in live.items() if r.done >= r.answer}
         for key in self.finished:
@@ -167,6 +173,32 @@ def test_while_long_answers_with_holes_run_out_it_loses_no_more_than_the_drafter
     speeds = [engine.run(replace(long, accept=0.9), 500) for _ in range(8)]
     assert min(speeds) > 0.93 / (1 + DRAFTER)
     assert speeds[-1] > 1.3
+
+
+@pytest.mark.parametrize("change", [{"prompt": 200}, {"streams": 8}])
+def test_another_kind_of_traffic_gets_its_trial_at_once(change):
+    waits = []
+    for seed in range(8):
+        engine, unsuited = Engine(seed), replace(UNSUITED, answer=40, prefill=0.2)
+        engine.run(unsuited, 1000)
+        suited = replace(unsuited, accept=SUITED.accept, **change)
+        waits.append(next(n for n in range(2000) if engine.run(suited, 1) and engine.orders["run"]))
+    assert max(waits) <= 60, "the rest of the answer under way"
+
+
+def test_prompts_of_every_length_do_not_keep_an_unsuited_drafter_on_trial():
+    engine, dice = Engine(), random.Random(0)
+    engine.run(UNSUITED, 800)
+    mixed = [replace(UNSUITED, prompt=int(2 ** dice.uniform(4, 14))) for _ in range(60)]
+    speeds = [engine.run(traffic, 100) for traffic in mixed]
+    assert sum(speeds) / len(speeds) > 0.96
+
+
+def test_a_drafter_that_breaks_even_is_not_on_trial_for_good():
+    engine = Engine()
+    engine.run(UNSUITED, 1000)
+    engine.run(Traffic(0.57), 4000)
+    assert engine.orders["skip"] > 2500
 
 
 def test_a_trial_gets_past_an_opening_that_cannot_be_drafted():

@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
+import vllm
 from starlette.routing import Mount
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.engine.async_llm_engine import AsyncLLMEngine
@@ -20,7 +21,7 @@ from draftgate.engine.control import control_routes, mount_first, state_routes
 from draftgate.engine.length.control import LengthControl
 from draftgate.engine.lookup.predictions import take_predictions
 from draftgate.engine.options import arguments_for
-from draftgate.engine.patches import hooks
+from draftgate.engine.patches import block_table, hooks
 from draftgate.engine.patches.apply import apply
 from draftgate.engine.patches.table import PATCHES
 from draftgate.engine.response_streams import end_streams
@@ -112,6 +113,9 @@ def _start_engine(
     vllm_api.cli_args.propagate_flash_late_interaction(args, engine_args)
     context = UsageContext.OPENAI_API_SERVER
     config = engine_args.create_engine_config(usage_context=context)
+    if engine_args.disable_hybrid_kv_cache_manager is None:
+        is_cpu = installed.is_cpu_build()
+        apply("one_block_table", block_table.share_with_head, config, vllm.__version__, is_cpu)
     if forks:
         multimodal = config.model_config.is_multimodal_model
         apply("fork_engine_core", cpu.fork_engine_core, sock, multimodal)

@@ -99,6 +99,12 @@ PATCHES = (
         _UNSKIPPED,
     ),
     Patch(
+        "one_block_table",
+        "vllm.config.scheduler",
+        "Has a head of one sliding-window layer share the block table of a target with no window.",
+        "each of the target's layers gets its own table, which slows every step",
+    ),
+    Patch(
         "graph_sizes",
         "vllm.config.vllm",
         "Gives each candidate length its GPU graphs, and bounds their number.",

@@ -52,6 +52,8 @@ class Policy:
         """Of the target alone, so that steps teach it whatever the drafter does."""
         self._drafter_seconds: dict[int, float] = {}
         self._steps, self._plain_at = 0, -PLAIN_EVERY
+        self._verified = 0.0
+        """The recent mean. Against that, a shorter length is as unknown as a longer one."""
 
     def choose_shared(self, matches: Mapping[Kind, float], head: int, longest: int) -> Choice:
         """One length for all requests, from `head` to `longest`."""
@@ -113,6 +115,7 @@ class Policy:
         if not timing.prefill:
             self._drafter_seconds[head] = timing.drafter_seconds
         if self._timeable.takes(timing.prefill, self._steps) and 0 < seconds < inf:
+            self._verified += (timing.verified - self._verified) / 8
             self._curve(timing.requests).observe(
                 timing.requests, timing.verified, timing.prefill, seconds
             )
@@ -145,7 +148,7 @@ class Policy:
         """A step's seconds, by the draft tokens that it verifies for each request."""
         curve = self._curve(requests)
         drafter = self._drafter_seconds.get(head, 0.0) if curve.samples else 0.0
-        known = curve.at(head)
+        known = curve.at(self._verified)
 
         def seconds(verified: float) -> float:
             doubt = sqrt(curve.doubt(curve.at(verified), known))
