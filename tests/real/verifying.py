@@ -16,6 +16,8 @@ SCENARIOS = [
     "stop strings",
     "JSON schema",
     "seeded sampling",
+    "lookup",
+    "prediction",
 ]
 MAX_TOKENS = 16
 SCOPE = verification.Scope(streams=2, max_tokens=MAX_TOKENS, seconds=20)
@@ -52,6 +54,9 @@ def assert_passed_while_drafting(found):
     assert [scenario["name"] for scenario in found["scenarios"]] == SCENARIOS
     for scenario in found["scenarios"]:
         # A note would say that nothing was drafted, or that the cache was never hit.
-        assert (scenario["differences"], scenario["note"]) == ([], None)
-    alone, concurrent, _, stopped, _, seeded = (s["tokens_compared"] for s in found["scenarios"])
-    assert 0 < stopped <= alone == concurrent == seeded == 2 * MAX_TOKENS
+        # Whether `auto` copies depends on its timings.
+        note = None if scenario["name"] == "lookup" else scenario["note"]
+        assert (scenario["differences"], note) == ([], None), scenario
+    compared = (scenario["tokens_compared"] for scenario in found["scenarios"])
+    alone, concurrent, _, stopped, _, seeded, copied, predicted = compared
+    assert 0 < stopped <= alone == concurrent == seeded == copied == predicted == 2 * MAX_TOKENS
