@@ -206,7 +206,7 @@ async def abilities(request):
     routes = options.get("routes") or json.loads(os.environ["STAND_IN_ROUTES"])
     return web.json_response(
         {"tasks": options.get("tasks", ["generate"]), "routes": routes, "stores_responses": True}
-        | {"weights": digest(loaded["target"])}
+        | {"weights": digest(loaded["target"]), "max_model_len": options.get("max_model_len", 99)}
     )
 
 

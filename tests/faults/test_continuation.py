@@ -207,20 +207,31 @@ def test_a_stream_that_was_handed_on_survives_the_loss_of_that_engine_and_of_tha
         assert total(gateway, "requests_handed_on") == 1
 
 
-@pytest.mark.parametrize("difference", ["weights", "key"])
-def test_a_request_waits_here_if_the_other_side_differs(tmp_path, difference):
+@pytest.mark.parametrize("difference", ["weights", "key", "context"])
+def test_a_request_waits_here_if_the_other_side_differs_and_the_log_says_how(tmp_path, difference):
+    said = {"weights": "other weights", "key": "the same DRAFTGATE_PEER_KEY", "context": "at 50"}
     ours = checkpoint(tmp_path / "ours", "one")
     theirs = {"model": checkpoint(tmp_path / "theirs", "two" if difference == "weights" else "one")}
     theirs |= {"env": {"DRAFTGATE_PEER_KEY": "another"}} if difference == "key" else {}
+    theirs |= {"engine": {"max_model_len": 50}} if difference == "context" else {}
     with replicas(tmp_path, model=ours, theirs=theirs) as (gateway, other, may_start):
         stream = Stream(gateway)
         kill(gateway)
         with in_flight(gateway, act="who") as [held]:
-            wait_for(lambda: "stays here" in gateway.log)
+            wait_for(lambda: said[difference] in gateway.log)
             may_start.touch()
             assert held.result().json()["target"] == "one"
         stream.assert_whole()
         assert total(gateway, "requests_handed_on") == total(other, "output_tokens") == 0
+
+
+def test_a_request_beyond_the_other_replicas_limits_waits_here(tmp_path):
+    with replicas(tmp_path, theirs={"server": {"max_n": 1}}) as (gateway, _, may_start):
+        kill(gateway)
+        with in_flight(gateway, n=2) as [held]:
+            wait_for(lambda: "it answered 400\n" in gateway.log)
+            may_start.touch()
+            assert held.result().status_code == 200
 
 
 def test_a_url_that_leads_back_here_makes_no_loop(tmp_path):

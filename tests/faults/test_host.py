@@ -283,6 +283,7 @@ def test_sighup_with_the_same_config_changes_nothing():
 def test_an_engine_that_ends_with_status_0_is_given_a_cause(tmp_path):
     causes = {
         "EngineDeadError: EngineCore encountered an issue": "EngineCore died",
+        "ValidationError: 2 validation errors for ChatCompletionStreamResponse": "EngineCore died",
         "RuntimeError: HIP error: illegal address": "RuntimeError: HIP error",
     }
     with serve(max_restarts=9) as gateway:

@@ -54,7 +54,7 @@ def probe(
         drafter, largest = config.speculative_config, config.scheduler_config.max_num_seqs
         if table := drafter and drafter.num_speculative_tokens_per_batch_size:
             lookup = build_dynamic_sd_schedule_lookup(table, largest, config.num_speculative_tokens)
-            found["lookup"] = lookup[1:]
+            found["by batch"] = lookup[1:]
     asyncio.run(lengths.attach(SimpleNamespace(vllm_config=config, engine_core=None)))
     return found | asyncio.run(lengths.read())[0].model_dump()
 

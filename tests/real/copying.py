@@ -68,12 +68,14 @@ def assert_drafter_goes_on_after_a_prediction(gateway, method, length):
 
 
 def assert_a_wrong_prediction_changes_nothing(gateway):
-    truth = greedy_text("hello", 26)
+    # Long enough to find its place again with hints that are two steps behind.
+    truth = greedy_text("hello", 48)
     edited = f"{truth[:6]}+++{truth[6:12]}{truth[15:]}"
-    answer = gateway.complete("hello", 26, **predicted(edited))
+    answer = gateway.complete("hello", 48, **predicted(edited))
     assert answer["choices"][0]["text"] == truth
     details = answer["usage"]["completion_tokens_details"]
-    assert details["rejected_prediction_tokens"] > 0 and details["accepted_prediction_tokens"] > 6
+    assert details["rejected_prediction_tokens"] > 0
+    assert details["accepted_prediction_tokens"] > 12
     schema = {"type": "array", "items": {"enum": ["pqrs"]}, "minItems": 2, "maxItems": 2}
     fields = {"structured_outputs": {"json": schema}, **predicted('["pqrstuv", "pqrs"]')}
     assert json.loads(gateway.text("hello", 40, **fields)) == ["pqrs", "pqrs"]

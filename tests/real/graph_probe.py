@@ -184,11 +184,11 @@ def in_worker(config, lengths, gpu):
 
 
 def probe(entry, gpu="H100", worker=False, unbounded=False):
-    """`auto`, and each of its candidates fixed. Length 0 is an engine with no drafter."""
+    """`auto`, and each of its lengths fixed. Length 0 is an engine with no drafter."""
     with pretend_gpu(gpu):
         with patch.dict(os.environ):
             config, speculation = configure(entry)
-            lengths = speculation.candidates
+            lengths = sorted({*speculation.candidates, speculation.lookup_length})
             found = {"auto": describe(config, lengths), "default": speculation.default_length}
             if worker:
                 found["worker"] = in_worker(config, lengths, gpu)

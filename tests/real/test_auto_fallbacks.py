@@ -84,6 +84,7 @@ def test_a_drafter_that_only_costs_and_cannot_be_skipped_is_turned_off_with_advi
     # This drafter is as large as its target, and seldom right.
     drafter = {"method": "draft_model", "model": str(checkpoint("soft_target"))}
     model = FIVE["eagle3"].model() | {"drafter": drafter | {"candidate_lengths": [0, 5]}}
+    model["drafter"]["lookup"] = False
     cycle = Cycle(tmp_path, MOVED)
     with cycle.switch("settles"), serve({"models": {"tiny": model}}, env=cycle.env) as gateway:
         assert "the drafter runs even at length 0" in warnings(gateway)

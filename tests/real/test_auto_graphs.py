@@ -18,14 +18,15 @@ from tests.tiny import FIVE
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.rig]
 
 CANDIDATES = {
-    "mtp": [0, 1, 2, 3, 5, 7],
-    "gemma4_mtp": [0, 1, 2, 3, 5, 7],
-    "eagle3": [0, 1, 2, 3, 5, 7],
+    "mtp": [0, 1, 2, 3, 5, 7, 15],
+    "gemma4_mtp": [0, 1, 2, 3, 5, 7, 15],
+    "eagle3": [0, 1, 2, 3, 5, 7, 15],
     "dflash, block 8": [0, 1, 3, 5, 7],
     "dflash, block 16": [0, 3, 7, 11, 15],
     "dspark, block 7": [0, 1, 3, 5, 7],
     "ngram": [0, 1, 2, 4, 8],
 }
+"""With the lookup's own length, where there is one."""
 GRID = [f"{name}/{batch}" for name in CANDIDATES for batch in BATCHES]
 AT_DEFAULT = [
     *(f"{name}/None" for name in CANDIDATES),
@@ -44,7 +45,7 @@ OWN = {
     "interactivity": {"performance_mode": "interactivity"},
 }
 OFF = ["no decode graphs", "no graphs"]
-EVERY = list(dict.fromkeys([*GRID, *AT_DEFAULT, *OWN, "draft model", "four requests"]))
+EVERY = list(dict.fromkeys([*GRID, *AT_DEFAULT, *OWN, "draft model", "five requests"]))
 WITH_GRAPHS = [name for name in EVERY if name not in OFF]
 
 
@@ -69,7 +70,7 @@ def found(tmp_path_factory):
         "gpt-oss": case(eagle | {"model": gpt_oss}),
         "many candidates": case(FIVE["eagle3"].model(candidate_lengths=list(range(12)))),
         "draft model": case(eagle | {"drafter": small}, 128),
-        "four requests": case(eagle, 4),
+        "five requests": case(eagle, 5),
         "large cap": case(eagle, None, {"max_cudagraph_capture_size": 1024}),
         "capped block": case(dflash, 128, OWN["largest size"]),
     }
@@ -102,7 +103,7 @@ def test_left_alone_vllm_captures_far_more_and_still_misses_a_full_batch(found):
     large = found["eagle3/None"]
     assert all_graphs(large["unbounded"]) > 10 * all_graphs(at_default_length(large))
     missed = {length for _, length, n in lost_graphs(found["eagle3/32"], "unbounded") if n == 32}
-    assert len(missed) == 5
+    assert len(missed) == 6
 
 
 @pytest.mark.parametrize("name", CANDIDATES)
@@ -167,7 +168,7 @@ def test_the_users_token_sizes_set_the_graphs(found):
 
 def test_the_users_request_sizes_are_the_only_ones_at_every_length(found):
     auto = found["request sizes"]["auto"]
-    assert [full_sizes(auto, length) for length in auto["decode"]] == [[3, 50]] * 6
+    assert [full_sizes(auto, length) for length in auto["decode"]] == [[3, 50]] * 7
 
 
 def test_the_users_prefill_sizes_are_the_only_ones(found):
@@ -176,7 +177,7 @@ def test_the_users_prefill_sizes_are_the_only_ones(found):
 
 @pytest.mark.parametrize(
     ("name", "tokens"),
-    [("largest size", 128), ("capped block", 128), ("most tokens", 96), ("most requests", 20 * 8)],
+    [("largest size", 128), ("capped block", 128), ("most tokens", 96), ("most requests", 20 * 16)],
 )
 def test_no_graph_is_wider_than_the_users_limit(found, name, tokens):
     assert found[name]["auto"]["widest"] == tokens

@@ -15,7 +15,7 @@ OWN_TABLE = [[1, 4, 3], [5, 8, 1]]
 CANDIDATES = [0, 1, 3, 7]
 
 
-def case(length="auto", candidates=CANDIDATES, keys=None, options=None, **rest):
+def case(length="auto", candidates=CANDIDATES, keys=None, options=None, no_copies=None, **rest):
     speculation = {
         "method": "eagle3",
         "learned": True,
@@ -23,6 +23,7 @@ def case(length="auto", candidates=CANDIDATES, keys=None, options=None, **rest):
         "length": length,
         "default_length": 3,
         "candidates": candidates,
+        "no_copies": no_copies,
     }
     options = {"max_model_len": 256, "enforce_eager": True, **(options or {})}
     model = str(checkpoint("target"))
@@ -48,7 +49,8 @@ def found(tmp_path_factory, vllm):
         "auto": case(),
         "few sequences": case(options={"max_num_seqs": 10}),
         "fixed": case(5, []),
-        "fixed, lowered": case(5, [], per_request=True),
+        "fixed, no copies": case(5, [], no_copies="planted"),
+        "fixed, lowered": case(5, [], no_copies="planted", per_request=True),
         "left to vllm": case(None, [], keys={"model": str(own)}),
         "no drafter": case(per_request=True) | {"speculation": None},
         "table": case(keys={TABLE: OWN_TABLE}),
@@ -79,13 +81,13 @@ def found(tmp_path_factory, vllm):
 
 @pytest.mark.parametrize("name", ["auto", "few sequences"])
 def test_every_candidate_is_declared_near_the_largest_batch_so_that_it_gets_graphs(found, name):
-    assert sorted(found[name]["lookup"][-len(CANDIDATES) :]) == CANDIDATES
-    assert set(found[name]["lookup"]) == set(CANDIDATES)
+    assert sorted(found[name]["by batch"][-len(CANDIDATES) :]) == CANDIDATES
+    assert set(found[name]["by batch"]) == set(CANDIDATES)
     assert found[name]["asked"]["num_speculative_tokens"] == 7
 
 
 def test_a_large_full_batch_gets_graphs_at_the_shortest_length(found):
-    assert (found["auto"]["lookup"][-1], found["few sequences"]["lookup"][-1]) == (0, 7)
+    assert (found["auto"]["by batch"][-1], found["few sequences"]["by batch"][-1]) == (0, 7)
 
 
 def test_a_note_says_when_there_are_too_few_sequences_for_every_graph(found):
@@ -106,9 +108,9 @@ def test_graphs_get_a_note_only_where_they_are_captured_and_unbounded(found, vll
     assert noted == (name == "gpu" and vllm != NEWEST)
 
 
-def test_a_fixed_length_installs_nothing(found):
+def test_a_fixed_length_gets_no_table_and_our_scheduler_only_for_predictions(found):
     assert found["fixed"]["asked"] == FIVE["eagle3"].drafter(num_speculative_tokens=5)
-    assert found["fixed"]["scheduler"] is None
+    assert found["fixed"]["scheduler"] and found["fixed, no copies"]["scheduler"] is None
     assert (found["fixed"]["setting"], found["fixed"]["notes"]) == (5, [])
 
 
@@ -143,14 +145,15 @@ def test_where_auto_cannot_apply_the_default_length_is_fixed_and_a_note_says_why
     found, name, reason
 ):
     assert (found[name]["setting"], found[name]["candidates"]) == (3, [])
-    assert found[name]["scheduler"] is None
+    # Where it can, our scheduler stays, for lookups and predictions.
+    assert bool(found[name]["scheduler"]) == (name in ("table", "expert ranks", "mamba"))
     assert found[name]["asked"].get(TABLE) == {"table": OWN_TABLE}.get(name)
     assert found[name]["notes"][0].startswith("`auto` does not apply")
     assert reason in found[name]["notes"][0]
 
 
 def test_the_users_own_table_is_kept(found):
-    assert found["table"]["lookup"][:6] == [3, 3, 3, 3, 1, 1]
+    assert found["table"]["by batch"][:6] == [3, 3, 3, 3, 1, 1]
 
 
 def test_a_note_says_when_requests_cannot_lower_their_length_either(found):
@@ -160,7 +163,7 @@ def test_a_note_says_when_requests_cannot_lower_their_length_either(found):
 def test_a_dense_models_ranks_get_auto_only_where_vllm_keeps_the_table(found, vllm):
     ranks = found["dense ranks"]
     if vllm == NEWEST:
-        assert set(ranks["lookup"]) == set(CANDIDATES)
+        assert set(ranks["by batch"]) == set(CANDIDATES)
     else:
         assert ranks["setting"] == 3
         assert "deadlock" in ranks["notes"][0]

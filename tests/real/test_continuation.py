@@ -22,6 +22,8 @@ IN_REASONING, IN_A_CHARACTER = 3, actor.SCRIPT.index(0xC3) + 1
 IN_ARGUMENTS = actor.SCRIPT.index("rt L")
 THOUGHT = "</think>"
 """With a reasoning parser, a schema holds only after this."""
+CONTEXT = 1000
+"""With the drafter. Without it the context is longer."""
 PEER = {"DRAFTGATE_PEER_KEY": "a secret of the replicas"}
 
 
@@ -43,7 +45,8 @@ class Stage:
             "enable_auto_tool_choice": True,
             "tool_call_parser": "hermes",
         }
-        drafters = {"ngram": {"method": "ngram", "num_speculative_tokens": 2}}
+        ngram = {"method": "ngram", "num_speculative_tokens": 2}
+        drafters = {"ngram": ngram | {"engine": {"max_model_len": CONTEXT}}}
         model = {"model": str(self.target), "engine": engine, "drafters": drafters}
         model["env"] = ONE_THREAD | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
         code = (ROOT / "tests/real/cut_site.py").read_text()
@@ -162,6 +165,7 @@ def test_every_kind_of_stream_goes_on_through_two_crashes_as_if_nothing_had_happ
     assert found == expected
     assert stage.total("streams_continued") == 2 * (len(works) + 1) - len(cut_once)
     assert stage.gateway.model()["restarts"]["crash"] == 2
+    assert "EngineCore died" in stage.gateway.model()["last_error"]
     logs = "".join(log.read_text() for log in stage.gateway.log_path.parent.glob("logs/*"))
     assert "draftgate_earlier" not in logs
 
@@ -170,10 +174,12 @@ def test_a_swap_continues_a_seeded_stream_but_none_that_cannot_be_exact(stage):
     works = {
         "seeded": completion(cut(9), seed=2, temperature=1.5, n=2),
         "schema": completion(THOUGHT + cut(5), structured_outputs={"json": cases.WORDS}),
+        "no limit": completion(cut(5).ljust(CONTEXT - 20), max_tokens=None, ignore_eos=True),
     }
     expected = stage.uninterrupted(works)
+    assert expected["no limit"]["usage"][1] == 20
     with stage.cutting(works | {"adapter": completion(cut(9), model="tuned")}) as (futures, wait):
-        wait(4)
+        wait(5)
         other = stuttering_adapter(stage.folder / "other", after="f")
         load = {"lora_name": "tuned", "lora_path": str(other), "load_inplace": True}
         stage.gateway.admin("/v1/load_lora_adapter", json=load).raise_for_status()
@@ -217,3 +223,21 @@ def test_streams_go_on_at_a_replica_with_the_same_weights_and_never_on_others(
             with pytest.raises(openai.APIError, match="other weights"):
                 futures["seeded"].result()
         assert own.total("requests_handed_on") == len(works)
+
+
+def test_a_shorter_context_ends_only_the_streams_that_need_more_and_says_so(stage):
+    unlimited = {"max_tokens": None, "ignore_eos": True}
+    stage.gateway.change("m", drafter="none").raise_for_status()
+    ids = cases.completion(stage.gateway, cut(5))[0]["ids"]
+    last = next(token for token in ids[8:] if token not in ids[:8])
+    works = {
+        "fits": completion(cut(5), stop_token_ids=[last], **unlimited),
+        "too long": completion(cut(5).ljust(CONTEXT - 20), **unlimited),
+    }
+    expected = works["fits"](stage.gateway)
+    with stage.cutting(works) as (futures, wait):
+        wait(2)
+        stage.gateway.change("m", drafter="ngram").raise_for_status()
+        assert futures["fits"].result() == expected
+        with pytest.raises(openai.APIError, match="context is now too short"):
+            futures["too long"].result()

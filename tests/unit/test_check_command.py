@@ -21,7 +21,8 @@ def test_a_checkpoint_alone_is_enough(capsys):
     assert main(["check", "target", "--spec-model", "block"]) == 0
     assert capsys.readouterr().out.splitlines() == [
         "target",
-        "  dflash: fits. dflash from block, length auto among 0, 3, 7, 11, 15 (default 15)",
+        "  dflash: fits. dflash from block, length auto among 0, 3, 7, 11, 15 (default 15), "
+        "with lookup",
         "",
         f"Judged by {target_vllm({})}.",
         "0 errors, 0 warnings",

@@ -56,6 +56,13 @@ def test_check_counts_four_bytes_for_each_token_of_a_full_batch(tmp_path, engine
     assert not any("lookup keeps" in each for each in said(without, level))
 
 
+def test_settings_that_will_not_be_followed_are_named(tmp_path):
+    blocked = plan_pair(tmp_path, EAGLE3, lookup=True, draft_sample_method="probabilistic")
+    assert any("`lookup` does not apply" in each for each in said(blocked, "warning"))
+    short = plan_pair(tmp_path, EAGLE3, lookup_length=2)
+    assert any("shorten `candidate_lengths`" in each for each in said(short, "note"))
+
+
 def test_a_length_with_no_lookup_to_use_it_is_a_warning(tmp_path):
     assert "no effect" in only(
         plan_pair(tmp_path, EAGLE3, lookup=False, lookup_length=9), "warning"

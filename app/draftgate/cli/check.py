@@ -84,4 +84,6 @@ def _summary(plan: Plan) -> str:
         length += f" among {', '.join(map(str, found.candidates))}"
     if found.length == "auto":
         length += f" (default {found.default_length})"
+    if not found.no_copies and (found.lookup or (found.lookup is None and found.length == "auto")):
+        length += ", with lookup" + f" up to {found.lookup_length}" * bool(found.lookup_length)
     return f". {found.method}{f' from {source}' if source else ''}, length {length}"

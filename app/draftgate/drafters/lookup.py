@@ -42,6 +42,8 @@ def plan_lookup(
         wanted = False
     lookup = Lookup(wanted, 0, _obstacle(resolved))
     asked, longest = declared.lookup_length, max(lengths.candidates, default=0)
+    if wanted and lookup.no_copies:
+        report.warning(f"`lookup` does not apply: {lookup.no_copies}. Remove one of the two.")
     if not (lookup.may_search and has_auto):
         if asked:
             report.warning("`lookup_length` has no effect without lookup and `auto`. Remove it.")
@@ -49,6 +51,11 @@ def plan_lookup(
     if asked and asked > longest and (reason := _why_no_further(resolved)):
         report.error(f"a lookup cannot draft beyond {longest}: {reason}. Remove `lookup_length`.")
         return lookup
+    if asked and asked < longest:
+        report.note(
+            f"a lookup drafts as far as the longest candidate, {longest}, whatever `lookup_length` "
+            "says. To draft less, shorten `candidate_lengths`."
+        )
     if asked is None:
         asked = 0 if _why_no_further(resolved) or _is_dear_further(resolved) else FAR
     return lookup._replace(length=asked if asked > longest else 0)

@@ -77,6 +77,7 @@ async def serve(launch: Launch, options: dict[str, Any]) -> None:
             routes=frozenset(routes_of(app)),
             stores_responses=apply("stored_responses", store.attach, app),
             weights=await asyncio.to_thread(engine_digest, engine, weights),
+            max_model_len=engine.model_config.max_model_len,
         )
         control = await control_routes(engine, counters, lengths, abilities, store, adapters)
         control.include_router(state_routes(app.state.openai_serving_models, store))

@@ -7,7 +7,11 @@ from draftgate.messages.launch import Message
 
 FILES = "failure-{}.json"
 """By process id. Each holds that process's latest."""
-ECHOES = re.compile(r"initialization failed|EngineDeadError|See (root cause|stack trace)")
+ECHOES = re.compile(
+    r"initialization failed|EngineDeadError|See (root cause|stack trace)"
+    # The Anthropic route takes such an error for a chunk.
+    r"|validation errors for ChatCompletionStreamResponse"
+)
 """vLLM's errors that only say that another of its processes failed."""
 
 Kind = Literal["bad_config", "refused", "not_found", "memory", "signal", "echo", "other"]

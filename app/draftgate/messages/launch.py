@@ -110,6 +110,7 @@ class Abilities(Message):
     stores_responses: bool = False
     weights: str = ""
     """A digest of the target's weights and tokenizer, which is the same on any host."""
+    max_model_len: int = 0
 
 
 class EngineStats(Message):

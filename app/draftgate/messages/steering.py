@@ -81,6 +81,8 @@ class LengthSettings(Message):
     per_request: bool = False
     lookup: bool | None = False
     """Whether to copy from a request's own text. None: while the length is `auto`."""
+    is_lookup: bool = False
+    """Whether the drafter is one itself."""
     lookup_length: int = 0
     """A length beyond the candidates, for copies alone."""
     no_copies: str | None = None

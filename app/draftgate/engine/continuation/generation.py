@@ -28,6 +28,7 @@ _REPLAYED_AT_ONCE = 32
 """Then other streams get a turn."""
 _LOGPROB_CONTEXT = 4
 """vLLM spells a token that is part of a character from so many before it."""
+_TOO_SHORT = "the context is now too short for it"
 
 Outputs = AsyncGenerator[Any]
 
@@ -132,6 +133,7 @@ class _Call:
                     yield output
                 if self._is_done(choices):
                     return
+                self.params.max_tokens = min(self.params.max_tokens, prompt.max_tokens)
             # Only until the first output, by when vLLM has taken the request.
             _choices.set(choices)
             async for output in live:
@@ -139,7 +141,10 @@ class _Call:
                     _choices.set(choices := {})
                     cached = output.num_cached_tokens, output.num_cache_creation_tokens
                     if not prompt:
-                        journal.add(prompt := Prompt(self.number, self.digest, *cached))
+                        prompt = Prompt(self.number, self.digest, self.params.max_tokens, *cached)
+                        journal.add(prompt)
+                if self.params.max_tokens < prompt.max_tokens and _is_at_limit(output):
+                    raise journal.refuse(_TOO_SHORT)
                 output.num_cached_tokens = prompt.cached_tokens
                 output.num_cache_creation_tokens = prompt.cache_creation_tokens
                 if ends_notes and output.finished:
@@ -181,10 +186,14 @@ class _Call:
                 await asyncio.sleep(0)
         unfinished = (choice for choice in choices.values() if not choice.is_finished)
         if any(len(choice.tokens) >= self.params.max_tokens for choice in unfinished):
-            raise journal.refuse("the context is now too short for it")
+            raise journal.refuse(_TOO_SHORT)
 
     def _is_done(self, choices: dict[int, _Choice]) -> bool:
         return bool(sum(choice.is_finished for choice in choices.values()) == self.params.n)
+
+
+def _is_at_limit(output: Any) -> bool:
+    return any(choice.finish_reason == "length" for choice in output.outputs)
 
 
 def _note(journal: Journal, number: int, output: Any) -> None:

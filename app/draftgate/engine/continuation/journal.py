@@ -32,6 +32,8 @@ class Start(msgspec.Struct, array_like=True, tag="s"):
 class Prompt(msgspec.Struct, array_like=True, tag="p"):
     number: int
     digest: str
+    max_tokens: int
+    """Unless the client set it, this is what the first engine's context left."""
     cached_tokens: int | None
     cache_creation_tokens: int | None
 

@@ -10,7 +10,7 @@ from draftgate.messages.continuation import ROUTES, Position, Resumption
 
 logger = logging.getLogger("vllm.draftgate")
 
-_DIFFERS = "this engine writes its earlier events differently"
+_DIFFERS = "this engine writes its earlier events differently, as after a rename of the model"
 
 
 def with_journals(app: ASGIApp, weights: str | None) -> ASGIApp:

@@ -55,6 +55,7 @@ class LengthControl:
                 auto=setting.auto,
                 per_request=self._launch.per_request_length,
                 lookup=speculation.lookup,
+                is_lookup=not speculation.learned,
                 lookup_length=speculation.lookup_length,
                 no_copies=speculation.no_copies or find_copy_obstacle(args),
             ),
@@ -93,7 +94,9 @@ class LengthControl:
         if not obstacle.allows_limits:
             return LengthSettings(no_copies=plan.no_copies or obstacle.reason)
         lookup = plan.auto if plan.lookup is None else plan.lookup
-        return LengthSettings(per_request=plan.per_request, lookup=lookup, no_copies=plan.no_copies)
+        return plan.model_copy(
+            update={"candidates": (), "start": 0, "auto": False, "lookup": lookup}
+        )
 
     @property
     def takes_predictions(self) -> bool:

@@ -23,7 +23,8 @@ from draftgate.speculation.lookup.rates import NO_LEAD, Lead, Outlook, lead_of
 _NO_HOOK = "this vLLM's model runner has no way to take copied drafts that draftgate knows"
 _RAY = "workers that Ray starts may miss draftgate's settings, and all must draft alike"
 _FIXED = "the length is fixed, and the drafter does not say `lookup: true`"
-_OFF = "the drafter says `lookup: false`, has a fixed length, or is a lookup itself"
+_OFF = "the drafter says `lookup: false`"
+_ITSELF = "the drafter is a lookup itself"
 
 
 class Plan(NamedTuple):
@@ -46,6 +47,8 @@ class Copying:
         self.plan: Plan | None = None
         """For the step that was scheduled last. None while there is nothing to copy from."""
         self._scheduler, self._lookup = scheduler, settings.lookup
+        is_declined = settings.lookup is False and self.policy
+        self._why_off = _ITSELF if settings.is_lookup else _OFF if is_declined else _FIXED
         self._texts, self._outlook = Texts(scheduler), Outlook()
         self._leads: dict[str, Lead] = {}
         self._runner = readings.runner(scheduler)
@@ -68,7 +71,7 @@ class Copying:
         return LookupState(
             on=on,
             takes_predictions=not self.obstacle,
-            reason=self.obstacle or (None if on else _FIXED if self._lookup is None else _OFF),
+            reason=self.obstacle or (None if on else self._why_off),
             shortest_match=min(own) if on and own else None,
             length=max(own.values()) if on and own else None,
         )

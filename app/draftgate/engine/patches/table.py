@@ -308,7 +308,6 @@ PATCHES = (
         "vllm.v1.core.sched.output",
         "Sends a continued request's earlier tokens to Model Runner V1.",
         _BREAKS_OFF,
-        _V032,
         on_import=continuation.send_outputs_v1,
         continues=True,
     ),

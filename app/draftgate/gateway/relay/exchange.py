@@ -18,7 +18,7 @@ from draftgate.gateway.errors import ApiError
 from draftgate.gateway.relay import failures, sse
 from draftgate.gateway.relay.continuation import Continuation, split
 from draftgate.gateway.relay.delivery import CLIENT_LEFT, PIECE, Data, Delivery
-from draftgate.gateway.relay.failover import Failover, is_refusal
+from draftgate.gateway.relay.failover import Failover
 from draftgate.messages.tenants import USAGE_COMMENT, USAGE_HEADER, Usage
 from draftgate.supervisor.admission.gate import Gate, Unavailable
 from draftgate.supervisor.admission.quarantine import Quarantined
@@ -121,6 +121,7 @@ class Exchange:
     async def _attempt(self, trip: _Trip, *, again: bool) -> Data | None:
         """The last bytes of the answer, or None if the engine or the other replica failed."""
         self.client.holding.resize(0)
+        self.usage = None
         if self.client.has_begun:
             self.client.pause()
         try:
@@ -182,8 +183,9 @@ class Exchange:
             async with self._request(trip, session, failover.url, headers) as response:
                 # With a 502 the request has been in an engine there, and may have killed it.
                 failover.is_taken = response.status == 502
-                if is_refusal(response.status) or not self._suits(response):
-                    failover.note_refusal(f"it answered {response.status}")
+                # Even a 400 may be due to the limits there, so the model here has the last word.
+                if response.status >= 300 or not self._suits(response):
+                    failover.note_refusal(await _refusal(response))
                     return None
                 failover.is_taken = True
                 self.on_event("handed_on")
@@ -230,7 +232,7 @@ class Exchange:
             return None
         if not self._suits(response):
             refusal = failures.cut_short if self.client.has_begun else failures.not_taken
-            raise refusal(_reason(response.status, answer))
+            raise refusal(_message(answer) or f"the new engine answered {response.status}")
         if engine and response.ok and trip.call.succeeded:
             await trip.call.succeeded(engine)
         await self._begin(response, engine)
@@ -303,11 +305,18 @@ def _is_stream(response: aiohttp.ClientResponse) -> bool:
     return response.headers.get("Content-Type", "").startswith("text/event-stream")
 
 
-def _reason(status: int, answer: Data) -> str:
+async def _refusal(response: aiohttp.ClientResponse) -> str:
+    """For the log. The message of a 400 or a 422 may quote the request."""
+    is_private = response.status in (400, 422)
+    message = None if is_private else _message(await response.content.read(PIECE))
+    return f"it answered {response.status}" + (f", {message!r}" if message else "")
+
+
+def _message(answer: Data) -> str | None:
     try:
         return str(json.loads(answer)["error"]["message"])[:300].rstrip(".")
     except (ValueError, LookupError, TypeError):
-        return f"the new engine answered {status}"
+        return None
 
 
 async def _in_pieces(*parts: bytes) -> AsyncIterator[bytes]:

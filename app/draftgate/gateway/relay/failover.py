@@ -9,16 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
+from starlette.datastructures import Headers
 
 from draftgate.gateway.http.caller import PEER_HEADER, peer_token
+from draftgate.gateway.relay.failures import not_taken
 from draftgate.supervisor.admission.gate import Gate
 from draftgate.supervisor.admission.ticket import Ticket
 from draftgate.supervisor.engine.process import EngineProcess
 
 log = logging.getLogger(__name__)
 
-WEIGHTS_HEADER = b"x-draftgate-weights"
-"""What the request's model was here. A replica that serves anything else refuses it."""
+_WEIGHTS, _CONTEXT = "x-draftgate-weights", "x-draftgate-context"
+"""What the request's model was here. A replica refuses it if it would answer otherwise."""
 
 # The URL may lead back here, or to another replica that cannot serve, so the first tries are quick.
 _QUICK_TRIES, _QUICK_PAUSE, _LONGEST_PAUSE = 12, 0.02, 30.0
@@ -28,7 +30,16 @@ _COMPLAINTS_EVERY = 60
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
 
 
-def weights_of(engine: EngineProcess, adapter: str | None) -> str:
+def require_equal(headers: Headers, engine: EngineProcess, adapter: str | None) -> None:
+    """For a request that another replica offers."""
+    if headers.get(_WEIGHTS) != _weights_of(engine, adapter):
+        raise not_taken("it serves other weights under that name")
+    theirs, own = headers.get(_CONTEXT, ""), engine.client.abilities.max_model_len
+    if not (theirs.isdecimal() and int(theirs) <= own):
+        raise not_taken(f"its max_model_len is shorter, at {own}")
+
+
+def _weights_of(engine: EngineProcess, adapter: str | None) -> str:
     stats, own = engine.client.stats.value, engine.client.abilities.weights
     return f"{own} {stats.adapters.get(adapter) if stats else None}" if adapter else own
 
@@ -54,7 +65,7 @@ class Replicas:
     def complain(self, url: str, cause: str) -> None:
         if (now := time.monotonic()) >= self._quiet_until:
             self._quiet_until = now + _COMPLAINTS_EVERY
-            log.warning("No replica at %s answers a request, so it stays here: %s", url, cause)
+            log.warning("No replica at %s takes a request, so it stays here: %s", url, cause)
 
     async def aclose(self) -> None:
         if self._session:
@@ -94,9 +105,13 @@ class Failover:
         return not self.is_taken and gate.last_engine is not None and ticket.failures < 2
 
     def headers(self, gate: Gate) -> list[tuple[str, str]]:
-        assert gate.last_engine
-        weights = weights_of(gate.last_engine, self.adapter)
-        return [self.replicas.header, (WEIGHTS_HEADER.decode(), weights)]
+        engine = gate.last_engine
+        assert engine
+        return [
+            self.replicas.header,
+            (_WEIGHTS, _weights_of(engine, self.adapter)),
+            (_CONTEXT, str(engine.client.abilities.max_model_len)),
+        ]
 
     def note_refusal(self, cause: str) -> None:
         if self.is_taken or self._tries == _QUICK_TRIES:
@@ -114,8 +129,3 @@ class Failover:
 
     def start_over(self) -> None:
         self._tries, self._pauses = 0, _pauses()
-
-
-def is_refusal(status: int) -> bool:
-    """Only a fault of the request's own is the same wherever it goes."""
-    return status >= 300 and status not in (400, 422)

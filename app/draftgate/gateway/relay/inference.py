@@ -4,6 +4,7 @@ import asyncio
 import traceback
 from functools import partial
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -19,7 +20,7 @@ from draftgate.gateway.http.protocol import hang_up
 from draftgate.gateway.relay import routes, routing
 from draftgate.gateway.relay.delivery import CLIENT_LEFT, Delivery
 from draftgate.gateway.relay.exchange import PER_HOP, Call, Exchange
-from draftgate.gateway.relay.failover import WEIGHTS_HEADER, Failover, Replicas, weights_of
+from draftgate.gateway.relay.failover import Failover, Replicas, require_equal
 from draftgate.gateway.relay.failures import not_taken, shut_down
 from draftgate.gateway.relay.routes import INFERENCE, Relayed, RouteClass
 from draftgate.gateway.relay.tally import Tally
@@ -85,8 +86,9 @@ class Relay:
             # uvicorn's way to end an upload that outlasts the server.
             await exchange.fail(scope, shut_down())
         finally:
-            state["status"], state["usage"] = client.status, exchange.usage
+            state["status"] = client.status
             if not caller.is_peer:  # The replica that the client reached counts it.
+                state["usage"] = exchange.usage
                 self._tally.note(caller.tenant, state.get("model", ""), self._route, client.status)
         if client.status == CLIENT_LEFT:
             await hang_up(scope)
@@ -170,9 +172,7 @@ class Relay:
 
     async def _prepare(self, scope: Scope, to: Destination, engine: EngineProcess) -> None:
         if caller_of(scope).is_peer:
-            own = weights_of(engine, to.name if to.is_adapter else None)
-            if dict(scope["headers"]).get(WEIGHTS_HEADER) != own.encode():
-                raise not_taken("it serves other weights under that name")
+            require_equal(Headers(scope=scope), engine, to.name if to.is_adapter else None)
         if self._route == RESPONSES:
             # vLLM answers before it has computed anything, and a swap could then not try again.
             await to.supervisor.kept.sleep.until_awake(engine.client)
