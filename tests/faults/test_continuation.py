@@ -146,9 +146,9 @@ def test_a_reader_that_lags_through_a_swap_misses_nothing():
 
 
 def test_notes_that_do_not_fit_are_dropped_and_the_stream_goes_on_without_them():
-    with serve(server={"max_buffered_bytes": 2**17}) as gateway:
-        Stream(gateway, 3000, delay=0).assert_whole()
-        assert Stream(gateway, 3000, delay=0, kills_at=2900).error()["code"] == "engine_failed"
+    with serve(server={"max_buffered_bytes": 2**20}) as gateway:
+        Stream(gateway, 24_000, delay=0).assert_whole()
+        assert Stream(gateway, 24_000, delay=0, kills_at=23_900).error()["code"] == "engine_failed"
         wait_state(gateway, "ready")
         stream = Stream(gateway)
         kill(gateway)

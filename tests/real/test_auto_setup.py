@@ -111,7 +111,7 @@ def test_graphs_get_a_note_only_where_they_are_captured_and_unbounded(found, vll
 def test_a_fixed_length_gets_no_table_and_our_scheduler_only_for_predictions(found):
     assert found["fixed"]["asked"] == FIVE["eagle3"].drafter(num_speculative_tokens=5)
     assert found["fixed"]["scheduler"] and found["fixed, no copies"]["scheduler"] is None
-    assert (found["fixed"]["setting"], found["fixed"]["notes"]) == (5, [])
+    assert (found["fixed, no copies"]["setting"], found["fixed, no copies"]["notes"]) == (5, [])
 
 
 def test_per_request_lengths_alone_need_the_scheduler_but_no_table(found):

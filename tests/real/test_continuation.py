@@ -35,16 +35,15 @@ class Stage:
         self.target = actor.build(folder / "actor")
         self.adapter = stuttering_adapter(folder / "adapter")
 
-    def serve(self, vllm, **server):
+    def serve(self, vllm, lora=True, **server):
         engine = ENGINE | {
             "dtype": "float32",
             "max_num_seqs": 32,
-            "enable_lora": True,
-            "lora_modules": [f"tuned={self.adapter}"],
             "reasoning_parser": "qwen3",
             "enable_auto_tool_choice": True,
             "tool_call_parser": "hermes",
         }
+        engine |= {"enable_lora": True, "lora_modules": [f"tuned={self.adapter}"]} if lora else {}
         ngram = {"method": "ngram", "num_speculative_tokens": 2}
         drafters = {"ngram": ngram | {"engine": {"max_model_len": CONTEXT}}}
         model = {"model": str(self.target), "engine": engine, "drafters": drafters}
@@ -101,6 +100,23 @@ def cut(*counts):
 
 def completion(prompt, **fields):
     return functools.partial(cases.completion, prompt=prompt, **fields)
+
+
+def to_the_end(prompt):
+    """A chat with no `max_tokens` that fills the context. Gives its text, and all its tokens."""
+
+    def work(gateway):
+        *chunks, last = gateway.client().chat.completions.create(
+            model="m",
+            messages=[{"role": "user", "content": prompt}],
+            temperature=0,
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body={"ignore_eos": True},
+        )
+        return "".join(c.choices[0].delta.content or "" for c in chunks), last.usage.total_tokens
+
+    return work
 
 
 def batch(gateway):
@@ -174,10 +190,10 @@ def test_a_swap_continues_a_seeded_stream_but_none_that_cannot_be_exact(stage):
     works = {
         "seeded": completion(cut(9), seed=2, temperature=1.5, n=2),
         "schema": completion(THOUGHT + cut(5), structured_outputs={"json": cases.WORDS}),
-        "no limit": completion(cut(5).ljust(CONTEXT - 20), max_tokens=None, ignore_eos=True),
+        "no limit": to_the_end(cut(5).ljust(CONTEXT - 50)),
     }
     expected = stage.uninterrupted(works)
-    assert expected["no limit"]["usage"][1] == 20
+    assert expected["no limit"][1] == CONTEXT
     with stage.cutting(works | {"adapter": completion(cut(9), model="tuned")}) as (futures, wait):
         wait(5)
         other = stuttering_adapter(stage.folder / "other", after="f")
@@ -191,6 +207,21 @@ def test_a_swap_continues_a_seeded_stream_but_none_that_cannot_be_exact(stage):
     assert answer["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] == 0
 
 
+def test_a_shorter_context_ends_only_the_streams_that_need_more_and_says_so(stage):
+    stage.gateway.change("m", drafter="none").raise_for_status()
+    works = {
+        "fits": functools.partial(cases.chat, prompt=cut(5)),
+        "too long": to_the_end(cut(5).ljust(CONTEXT - 50)),
+    }
+    expected = works["fits"](stage.gateway)
+    with stage.cutting(works) as (futures, wait):
+        wait(2)
+        stage.gateway.change("m", drafter="ngram").raise_for_status()
+        assert futures["fits"].result() == expected
+        with pytest.raises(openai.APIError, match="context is now too short"):
+            futures["too long"].result()
+
+
 def test_streams_go_on_at_a_replica_with_the_same_weights_and_never_on_others(
     stage, tmp_path, vllm
 ):
@@ -201,7 +232,9 @@ def test_streams_go_on_at_a_replica_with_the_same_weights_and_never_on_others(
         "message": functools.partial(cases.message, prompt=cut(IN_REASONING)),
     }
     expected, own = stage.uninterrupted(works), Stage(tmp_path)
-    with own.serve(vllm, failover_url=stage.gateway.url, max_rollback_bytes=0) as own.gateway:
+    # With LoRA on a CPU, prompt logprobs beside other requests kill vLLM's engine.
+    server = {"failover_url": stage.gateway.url, "max_rollback_bytes": 0}
+    with own.serve(vllm, lora=False, **server) as own.gateway:
         stuck = {"prompt logprobs": completion(cut(5), echo=True, logprobs=1)}
         with own.cutting(works | stuck) as (futures, wait):
             wait(5)
@@ -223,21 +256,3 @@ def test_streams_go_on_at_a_replica_with_the_same_weights_and_never_on_others(
             with pytest.raises(openai.APIError, match="other weights"):
                 futures["seeded"].result()
         assert own.total("requests_handed_on") == len(works)
-
-
-def test_a_shorter_context_ends_only_the_streams_that_need_more_and_says_so(stage):
-    unlimited = {"max_tokens": None, "ignore_eos": True}
-    stage.gateway.change("m", drafter="none").raise_for_status()
-    ids = cases.completion(stage.gateway, cut(5))[0]["ids"]
-    last = next(token for token in ids[8:] if token not in ids[:8])
-    works = {
-        "fits": completion(cut(5), stop_token_ids=[last], **unlimited),
-        "too long": completion(cut(5).ljust(CONTEXT - 20), **unlimited),
-    }
-    expected = works["fits"](stage.gateway)
-    with stage.cutting(works) as (futures, wait):
-        wait(2)
-        stage.gateway.change("m", drafter="ngram").raise_for_status()
-        assert futures["fits"].result() == expected
-        with pytest.raises(openai.APIError, match="context is now too short"):
-            futures["too long"].result()

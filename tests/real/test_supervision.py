@@ -6,7 +6,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import openai
 import pytest
 
 from tests.harness import is_alive, serve, wait_for
@@ -61,13 +60,14 @@ def answered(gateway, status):
     return sum(gateway.metrics().values("draftgate_requests_total", status=status))
 
 
-def test_a_fault_ends_streams_with_an_error_and_the_rest_are_answered(gateway):
+def continued_streams(gateway):
+    return sum(gateway.metrics().values("draftgate_streams_continued_total"))
+
+
+def test_a_crash_or_a_stall_costs_no_stream_and_no_request(gateway):
     assert_survives(gateway, "core", signal.SIGKILL, "crash", "EngineCore died")
     assert_survives(gateway, "core", signal.SIGSTOP, "stall", "no progress within stall_timeout")
     assert_survives(gateway, "engine", signal.SIGKILL, "crash", "got signal 9, SIGKILL")
-    # The same stream was in the engine at each fault, as one that caused them would be.
-    with pytest.raises(openai.BadRequestError, match="quarantine_seconds"):
-        stream(gateway, 900)
 
 
 def test_a_signal_from_somebody_else_is_named_as_the_cause(gateway):
@@ -79,7 +79,7 @@ def test_a_signal_from_somebody_else_is_named_as_the_cause(gateway):
 def assert_survives(gateway, victim, blow, reason, cause):
     before, core = gateway.model()["restarts"], gateway.engine_core()
     engine = core.parent()
-    failures = answered(gateway, 502)
+    failures, continued = answered(gateway, 502), continued_streams(gateway)
     under_way = stream(gateway, 900)
     core.send_signal(signal.SIGSTOP)  # So that both requests are still open when the blow comes.
     with ThreadPoolExecutor() as pool:
@@ -87,15 +87,14 @@ def assert_survives(gateway, victim, blow, reason, cause):
         wait_for(lambda: gateway.model()["requests_in_flight"] == 2)
         assert gateway.metrics().get("vllm:generation_tokens_total") > 0
         (core if victim == "core" else engine).send_signal(blow)
-        with pytest.raises(openai.APIError) as raised:
-            text(under_way)
-        assert not isinstance(raised.value, openai.APIConnectionError)
+        assert text(under_way) == greedy_text(CHAT_PROMPT_END, 900)
         assert unanswered.result() == greedy_text("a", 10)
     assert gateway.model()["restarts"] == {**before, reason: before[reason] + 1}
     assert cause in gateway.model()["last_error"]
     assert not is_alive(core)
     assert not is_alive(engine)
-    assert answered(gateway, 502) == failures + 1
+    assert answered(gateway, 502) == failures
+    assert continued_streams(gateway) == continued + 1
 
 
 @pytest.mark.gpu

@@ -31,7 +31,7 @@ def run(tmp_path_factory):
     drafters = {
         # The fit check lets it pass, and vLLM refuses it.
         "broken": {"method": "ngram", "engine": {"attention_config": {"no_such_option": 1}}},
-        "eagle": FIVE["eagle3"].drafter(engine={"max_num_seqs": 8}),
+        "eagle": FIVE["eagle3"].drafter(engine={"max_num_seqs": 8}, lookup_length=0),
     }
     model = FIVE["eagle3"].model() | {"drafter": "broken", "drafters": drafters}
     model["engine"] = model["engine"] | {"override_generation_config": {"min_p": 0.1}}

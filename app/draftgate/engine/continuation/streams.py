@@ -10,7 +10,7 @@ from draftgate.messages.continuation import ROUTES, Position, Resumption
 
 logger = logging.getLogger("vllm.draftgate")
 
-_DIFFERS = "this engine writes its earlier events differently, as after a rename of the model"
+_DIFFERS = "its events would now differ, as they do with another name or context of the model"
 
 
 def with_journals(app: ASGIApp, weights: str | None) -> ASGIApp:
