@@ -136,14 +136,16 @@ class _Call:
                 self.params.max_tokens = min(self.params.max_tokens, prompt.max_tokens)
             # Only until the first output, by when vLLM has taken the request.
             _choices.set(choices)
+            is_first, is_short = True, prompt and self.params.max_tokens < prompt.max_tokens
             async for output in live:
-                if choices or not prompt:
-                    _choices.set(choices := {})
+                if is_first or not prompt:
+                    is_first = False
+                    _choices.set({})
                     cached = output.num_cached_tokens, output.num_cache_creation_tokens
                     if not prompt:
                         prompt = Prompt(self.number, self.digest, self.params.max_tokens, *cached)
                         journal.add(prompt)
-                if self.params.max_tokens < prompt.max_tokens and _is_at_limit(output):
+                if is_short and _is_at_limit(output):
                     raise journal.refuse(_TOO_SHORT)
                 output.num_cached_tokens = prompt.cached_tokens
                 output.num_cache_creation_tokens = prompt.cache_creation_tokens
@@ -197,9 +199,7 @@ def _is_at_limit(output: Any) -> bool:
 
 
 def _note(journal: Journal, number: int, output: Any) -> None:
-    deltas = outputs.deltas_of(output)
-    # A failure is no part of the answer: another engine would go on from before it.
-    if all(delta.finish_reason != "error" for delta in deltas):
+    if (deltas := outputs.deltas_of(output)) is not None:
         journal.add(Output(number, deltas, predictions.counts_so_far()))
 
 

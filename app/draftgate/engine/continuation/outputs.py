@@ -31,18 +31,16 @@ def can_be_noted(params: Any) -> bool:
     return params.prompt_logprobs is None and not transfers
 
 
-def deltas_of(output: Any) -> list[Delta]:
-    return [
-        Delta(
-            each.index,
-            list(each.token_ids),
-            each.text,
-            each.finish_reason,
-            each.stop_reason,
-            None if each.logprobs is None else _noted(each.logprobs),
-        )
-        for each in output.outputs
-    ]
+def deltas_of(output: Any) -> list[Delta] | None:
+    """None for a failure, which is no part of the answer: another engine goes on from before it."""
+    deltas = []
+    for each in output.outputs:
+        if (finish := each.finish_reason) == "error":
+            return None
+        logprobs = None if each.logprobs is None else _noted(each.logprobs)
+        tokens = list(each.token_ids)
+        deltas.append(Delta(each.index, tokens, each.text, finish, each.stop_reason, logprobs))
+    return deltas
 
 
 def _noted(logprobs: Any) -> Logprobs:

@@ -1,6 +1,7 @@
 """Puts notes on each stream. Of one that goes on, it holds back what the client already has."""
 
 import logging
+from collections.abc import Awaitable
 
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -63,14 +64,15 @@ async def _serve(
 def _with_notes(send: Send, journal: Journal) -> Send:
     streams = False
 
-    async def send_with_notes(message: Message) -> None:
+    # No coroutine of its own, which every token would pay for.
+    def send_with_notes(message: Message) -> Awaitable[None]:
         nonlocal streams
         if streams:
             if body := message.get("body"):
                 message["body"] = journal.take() + body
         elif message["type"] == "http.response.start":
             streams = _is_stream(message)
-        await send(message)
+        return send(message)
 
     return send_with_notes
 

@@ -1,5 +1,7 @@
 """Reads the gateway's headers about a request's tenant, and tells it what the request used."""
 
+from collections.abc import Awaitable
+
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -44,7 +46,7 @@ def _with_usage(send: Send, own: Visit) -> Send:
     def usage() -> bytes:
         return bytes(Usage(own.prompt_tokens, own.output_tokens))
 
-    async def send_with_usage(message: Message) -> None:
+    def send_with_usage(message: Message) -> Awaitable[None]:
         nonlocal streams
         if message["type"] == "http.response.start":
             headers = message.get("headers", ())
@@ -52,6 +54,6 @@ def _with_usage(send: Send, own: Visit) -> Send:
             message["headers"] = headers if streams else [*headers, (USAGE_HEADER, usage())]
         elif streams and not message.get("more_body"):
             message["body"] = message.get("body", b"") + USAGE_COMMENT + usage() + b"\n\n"
-        await send(message)
+        return send(message)
 
     return send_with_usage
