@@ -4,6 +4,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Awaitable
 from datetime import UTC, datetime
 from urllib.parse import quote
 
@@ -28,14 +29,14 @@ class Access:
         state = scope.setdefault("state", {})
         state.update(request_id=request_id.decode(), request_id_given=request_id == given)
 
-        async def send_with_id(message: Message) -> None:
+        def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
                 message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id)]
                 if shortage.is_on:  # An idle connection would keep its descriptor from others.
                     message["headers"].append((b"connection", b"close"))
-            await send(message)
+            return send(message)
 
         try:
             await self._app(scope, receive, send_with_id)

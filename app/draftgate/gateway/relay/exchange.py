@@ -251,7 +251,7 @@ class Exchange:
                 client.holding.resize(len(whole.pending) + len(data) + len(client.backlog or b""))
             if not (data := whole.feed(data)):
                 continue
-            if USAGE_COMMENT in data:
+            if data.find(USAGE_COMMENT) >= 0:
                 events, self.usage = sse.without_usage(data)
                 data = data if self._from_peer else events
             failure = sse.error_status(data)

@@ -34,7 +34,8 @@ class WholeEvents:
 
 def error_status(events: bytes) -> int | None:
     """The status that the first error among these events stands for."""
-    if not (b"error" in events or b"failed" in events) or not (found := _ERROR.search(events)):
+    is_quiet = events.find(b"error") < 0 and events.find(b"failed") < 0
+    if is_quiet or not (found := _ERROR.search(events)):
         return None
     try:
         code = json.loads(found[1] or found[2] or b"")["error"]["code"]
