@@ -69,9 +69,9 @@ CELLS = {
         "mix-16": Cell(MIX, 16, 16),
     },
     "draft_model": {
-        "code-1": Cell(CODE_EDIT, 1, 1),
         "chat-1": Cell(CHAT, 1, 1),
         "chat-8": Cell(CHAT, 8, 8),
+        "code-1": Cell(CODE_EDIT, 1, 1),
     },
 }
 ROUNDS = {"ngram": 2, "draft_model": 7}
