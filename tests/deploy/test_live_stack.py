@@ -34,7 +34,12 @@ pytestmark = pytest.mark.deploy
 
 API_KEY = "the-api-key"
 KEY_FILE = f"# Teams\nother-key outsider\n\n{API_KEY} search  # since May\n"
-SECRET = {"token": "unused", "api-key": KEY_FILE, "admin-key": "the-admin-key"}
+SECRET = {
+    "peer-key": "a secret of the replicas",
+    "token": "unused",
+    "api-key": KEY_FILE,
+    "admin-key": "the-admin-key",
+}
 RULES = yaml.safe_load((ROOT / "deploy/prometheus/rules.yaml").read_text())
 RECORDS = [rule["record"] for rule in RULES["groups"][0]["rules"]]
 
