@@ -221,7 +221,8 @@ def test_the_ingress_streams_and_takes_the_gateways_largest_body():
     annotations = render(EVERYTHING)["ingress"]["metadata"]["annotations"]
     nginx = {key.split("/")[1]: value for key, value in annotations.items()}
     assert nginx["proxy-buffering"] == "off"
-    assert int(nginx["proxy-read-timeout"]) > Model(model="m").hold_timeout
+    # A held request may wait for a whole start.
+    assert int(nginx["proxy-read-timeout"]) >= Model(model="m").start_timeout
     assert int(nginx["proxy-body-size"]) == Server().max_body_bytes
 
 

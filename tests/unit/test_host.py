@@ -35,7 +35,7 @@ def test_an_old_error_in_the_log_is_not_blamed_for_a_crash(tmp_path):
     log = tmp_path / "log"
     log.write_text("ValueError: prompt too long\n")
     healthy = log_files.size(log)
-    log.write_text(log.read_text() + "vllm.EngineDeadError: See stack trace\n")
+    log.write_text(log.read_text() + "vllm.EngineDeadError: See stack trace\nKeyError: later\n")
     assert log_files.root_cause(log, 0) == "ValueError: prompt too long"
     assert log_files.root_cause(log, healthy) is None
 

@@ -9,8 +9,8 @@ FILES = "failure-{}.json"
 """By process id. Each holds that process's latest."""
 ECHOES = re.compile(
     r"initialization failed|EngineDeadError|See (root cause|stack trace)"
-    # The Anthropic route takes such an error for a chunk.
-    r"|validation errors for ChatCompletionStreamResponse"
+    # What the Anthropic route makes of such an error.
+    r"|validation errors for ChatCompletionStreamResponse|anthropic\.serving\._StreamError"
 )
 """vLLM's errors that only say that another of its processes failed."""
 

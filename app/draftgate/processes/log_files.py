@@ -7,6 +7,7 @@ import os
 import re
 import tempfile
 import time
+from itertools import takewhile
 from pathlib import Path
 
 from draftgate.errors import ConfigError
@@ -93,7 +94,9 @@ def root_cause(log: Path, since: int) -> str | None:
 
 
 def cause_in(lines: list[str]) -> str | None:
-    for line in reversed(lines):
+    # Once EngineCore is known to be dead, each open stream adds errors of its own.
+    before = list(takewhile(lambda line: "EngineDeadError" not in line, lines))
+    for line in reversed(before):
         if (match := _EXCEPTION.fullmatch(line)) and not ECHOES.search(line):
             return match[1][:600]
     return None
