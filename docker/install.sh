@@ -24,7 +24,7 @@ python3 -m pip list --format=freeze --exclude draftgate | grep -E "==$version\$"
 python3 -m pip install --no-cache-dir --constraint /tmp/pins.txt '/opt/draftgate[test]'
 rm /tmp/pins.txt
 
-python3 /opt/draftgate/docker/add_trainer.py "$DRAFTGATE_TRAINER_PATH"
+python3 -m draftgate.training.install
 
 # The base may lack bytecode, which only root can write: every process would compile it anew.
 # All that lies beside vLLM and torch, as their dependencies take as long to compile as they do.

@@ -14,7 +14,7 @@ torchaudio; sys_platform == 'never'
 torchcodec; sys_platform == 'never'
 END
 [ ! -f requirements.lock ] || cp requirements.lock "$overrides.lock"
-.venv/bin/uv pip compile pyproject.toml --extra cpu --extra train --group dev --overrides "$overrides" --quiet \
+.venv/bin/uv pip compile pyproject.toml --extra cpu --group dev --overrides "$overrides" --quiet \
     --universal --python-version 3.11 --no-header --no-annotate --output-file "$overrides.lock" "$@"
 {
     echo "# Written by scripts/lock.sh and installed by scripts/setup.sh."

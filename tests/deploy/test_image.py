@@ -114,7 +114,6 @@ def test_the_image_adds_draftgate_and_changes_no_package_of_its_base(buildah, co
     assert any(line.startswith("vllm") for line in before)
     assert before <= after
     assert any(line.startswith("draftgate==") for line in after - before)
-    assert "speculators==0.9.0" in after - before
 
 
 def test_the_trainer_imports_in_the_image(container):

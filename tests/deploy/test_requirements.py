@@ -39,7 +39,7 @@ def resolve(requirements, python, *options):
 def alone_and_beside(vllm, python):
     alone = resolve([f"vllm=={vllm}"], python)
     pins = [f"{name}=={version}" for name, version in alone.items()]
-    return alone, resolve([*pins, *OURS], python)
+    return alone, resolve([*pins, *OURS, *PROJECT["optional-dependencies"]["train"]], python)
 
 
 @pytest.fixture(scope="module")
@@ -50,16 +50,11 @@ def resolutions():
 
 
 @pytest.mark.parametrize(("release", "python"), PAIRS)
-def test_adding_draftgate_moves_none_of_vllms_packages(resolutions, release, python):
+def test_adding_draftgate_with_its_train_extra_moves_none_of_vllms_packages(
+    resolutions, release, python
+):
     alone, beside = resolutions[release, python].result()
     assert alone.items() <= beside.items()
-
-
-@pytest.mark.parametrize(("release", "python"), PAIRS)
-def test_the_train_extra_fits_beside_vllm_and_its_torch(resolutions, release, python):
-    alone, _ = resolutions[release, python].result()
-    kept = [f"{name}=={alone[name]}" for name in ("vllm", "torch")]
-    assert "speculators" in resolve([*kept, *PROJECT["optional-dependencies"]["train"]], python)
 
 
 @pytest.mark.parametrize("python", PYTHONS)

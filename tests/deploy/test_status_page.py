@@ -168,11 +168,18 @@ def test_the_last_error_says_when_and_what_happened_and_what_follows(page, state
 
 def test_the_page_says_that_capture_is_on_and_why_it_drops_samples(page):
     capture = {"dir": MARKUP, "share": 0.07, "captured": 12, "dropped": 3, "error": "has no room"}
-    Gateway([model(capture=capture)]).open(page)
+    Gateway([model(capture=capture | {"unstored": 0})]).open(page)
     on, failing = (page.locator("article .note").nth(n) for n in (0, 1))
     for words in ("Capture is on: 7% of the requests", MARKUP, "12 kept, 3 dropped"):
         expect(on).to_contain_text(words)
     expect(failing).to_have_text("Capture has no room.")
+
+
+def test_the_page_says_how_many_requests_asked_not_to_be_stored(page):
+    capture = {"dir": "d", "share": 1, "captured": 0, "dropped": 0, "unstored": 41, "error": None}
+    Gateway([model(capture=capture)]).open(page)
+    for words in ('left out 41 that said "store": false', "capture.keep_unstored"):
+        expect(page.locator("article .note").nth(1)).to_contain_text(words)
 
 
 def test_names_and_errors_stay_text(page):

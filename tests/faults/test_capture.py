@@ -1,7 +1,11 @@
 """Capture in a running gateway, and a head that was trained on it."""
 
+import pytest
+
+from draftgate.errors import ConfigError
 from draftgate.prompts.sample import load_sample
 from draftgate.supervisor.engine.canary import HEADLINE
+from draftgate.training.split import split
 from tests.faults.support import TARGET, ask, model, serve
 from tests.harness import wait_for
 
@@ -22,6 +26,22 @@ def test_two_replicas_share_a_folder_and_keep_only_answered_generations(tmp_path
         assert one.process.wait(30) == 0
     assert sorted(prompt.content for prompt in load_sample(tmp_path).prompts) == ["first", "second"]
     assert not any("the-" in file.read_text() for file in tmp_path.iterdir())
+
+
+def test_requests_that_say_store_false_are_counted_and_named_in_a_refusal(tmp_path):
+    with serve(capture=str(tmp_path)) as gateway:
+        for _ in range(3):
+            assert ask(gateway, prompt="private", store=False).is_success
+        wait_for(lambda: gateway.model()["capture"]["unstored"] == 3)
+        assert gateway.metrics().get("draftgate_capture_unstored_total", model_name="m") == 3
+        assert gateway.log.count("set capture.keep_unstored") == 1
+        words = "3 so far. To keep those, serve with --capture-keep-unstored"
+        with pytest.raises(ConfigError, match=words):
+            load_sample(tmp_path)
+        assert ask(gateway, prompt="kept").is_success
+        wait_for(lambda: gateway.model()["capture"]["captured"] == 1)
+    with pytest.raises(ConfigError, match=f"1 different prompts.*{words}"):
+        split((sample := load_sample(tmp_path)).prompts, sample.shortfall)
 
 
 def test_a_folder_that_cannot_be_written_fails_no_request_and_is_used_once_it_can(tmp_path):

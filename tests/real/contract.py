@@ -8,6 +8,7 @@ from draftgate.config.vllm.versions import NAMES, since
 ALL, V032, LATER = NAMES, ("0.32",), since("0.35")
 SCHED, CORE, V2 = "v1.core.sched", "v1.core", "v1.worker.gpu"
 PROCESSORS = "v1.sample.logits_processor"
+ANTHROPIC = "entrypoints.anthropic.serving"
 EXAMPLE = "distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector"
 
 ROWS = [
@@ -294,6 +295,14 @@ ROWS = [
         ALL,
     ),
     (f"{EXAMPLE}:PendingSave", "req_id filename token_ids block_ids", ALL),
+    ("config:ParallelConfig", "worker_extension_cls data_parallel_index", ALL),
+    ("distributed", "get_tensor_model_parallel_rank tensor_model_parallel_all_gather", ALL),
+    ("model_executor.layers.vocab_parallel_embedding:ParallelLMHead", "quant_method tp_size", ALL),
+    # Replay
+    ("entrypoints.launchers.render.app_state", "init_render_app_state", ALL),
+    (f"{ANTHROPIC}:AnthropicServingMessages", "_should_merge_inline_system", ALL),
+    (f"{ANTHROPIC}:AnthropicServingMessages", "_probe_disabled_thinking_effort", V032),
+    (f"{ANTHROPIC}:DisabledThinkingEffortResolver", "_probe", LATER),
 ]
 
 NOT_VLLMS = """all any arguments args bind contiguous diff exception exc_info functional isfinite

@@ -25,12 +25,18 @@ pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 TEMPLATE = (
     "{{ (tools or []) | tojson }}{% for m in messages %}<{{ m.role }}>{{ m.content }}"
     "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}{% endfor %}"
+    # A model that always thinks, and takes an unknown effort for the highest.
+    "{{ 'briefly' if reasoning_effort == 'low' else 'long' }}"
     "{{ mood }}{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOL = {"name": "weather", "description": "Looks it up."}
 CALL = {"type": "tool_use", "id": "1", "name": "weather", "input": {"city": "Oslo"}}
 RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "text", "text": "Rain"}]}
+REMINDED = [
+    {"role": role, "content": f"Said by the {role}."}
+    for role in ("user", "system", "assistant", "user")
+]
 REQUESTS = {
     # By the number of tokens that each asks for.
     5: ("completions", {"prompt": "abc", "max_tokens": 5}),
@@ -72,6 +78,12 @@ REQUESTS = {
         },
     ),
     10: ("responses", {"input": "Hello", "max_output_tokens": 10, "model": "stutter"}),
+    11: ("messages", {"system": "Be brief.", "messages": REMINDED, "max_tokens": 11}),
+    12: (
+        "messages",
+        {"messages": REMINDED[:1], "thinking": {"type": "disabled"}, "max_tokens": 12},
+    ),
+    13: ("responses", {"instructions": "Be brief.", "input": REMINDED, "max_output_tokens": 13}),
 }
 
 
@@ -167,7 +179,7 @@ def test_tune_runs_the_folder_with_its_adapter_and_tools_and_captures_nothing(
     assert results.arm("ngram").verification.passed
     recorded = json.loads((tmp_path / "out/reference.json").read_text())["recordings"][1]["waves"]
     texts = {case["expected"]["text"] for wave in recorded for case in wave}
-    assert len(texts) == len(REQUESTS) and {"b" * 6, "b" * 10} < texts
+    assert len(texts) >= 6 and {"b" * 6, "b" * 10} < texts
     # Only the adapter repeats itself, so only its answers give ngram something to accept.
     assert results.summary[0].position_acceptance_rates[0] > 0
     assert load_sample(

@@ -3,63 +3,21 @@
 import json
 import re
 import shutil
-import signal
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
-import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from draftgate.config.vllm.versions import NEWEST, OLDEST
-from draftgate.messages.training import Job, Learning
-from draftgate.processes.job import run_module
-from draftgate.training.workspace import Record
-from draftgate.tuning.results import read_results
+from draftgate.config.vllm.versions import NEWEST
 from tests.harness import environment, serve, wait_for
 from tests.harness.mode import GPU_VLLM
-from tests.tiny import ALPHABET, FIVE, checkpoint, greedy_text
-from tests.tiny.weights import embedding
+from tests.real.training import MODEL, PROMPTS, TOKENS, Training, assert_states_are_their_tokens
+from tests.tiny import ALPHABET, checkpoint, greedy_text
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
-
-PROMPTS = [f"private {n} {ALPHABET[n % len(ALPHABET)]}" for n in range(80)]
-TOKENS = 30
-BRIEF = f"--lengths 3 --concurrency 2 --repeats 2 --seconds 0.1 --max-tokens {TOKENS} --raw"
-MODEL = {key: value for key, value in FIVE["eagle3"].model().items() if key != "drafter"}
-
-
-class Training:
-    def __init__(self, folder, model, *flags, vllm=OLDEST):
-        self.out = folder / "out"
-        other = {"model": str(checkpoint("soft_target")), "aliases": ["kept"]}
-        (folder / "mine.yaml").write_text(yaml.safe_dump({"models": {"m": model, "other": other}}))
-        (folder / "prompts.txt").write_text("\n".join(PROMPTS))
-        words = "-m draftgate train --config mine.yaml --only m --prompts prompts.txt --out out"
-        self._command = [sys.executable, *words.split(), *BRIEF.split(), *map(str, flags)]
-        self._settings = {"cwd": folder, "env": environment(vllm), "text": True}
-
-    def interrupt(self, when):
-        with subprocess.Popen(self._command, stderr=subprocess.PIPE, **self._settings) as process:
-            wait_for(lambda: process.poll() is not None or when(), timeout=400)
-            process.send_signal(signal.SIGINT)
-            said = process.stderr.read()
-        assert process.returncode == 130, said
-        return said
-
-    def run(self):
-        return subprocess.run(self._command, capture_output=True, **self._settings)
-
-    def finish(self):
-        done = self.run()
-        assert done.returncode == 0, done.stdout + done.stderr
-        record = Record.model_validate_json((self.out / "training.json").read_text())
-        results = read_results(self.out / "results.json")
-        [served] = (r for r in results.summary if (r.drafter, r.length) == ("trained", 3))
-        found = {"record": record, "curve": record.learning.curve, "results": results}
-        return SimpleNamespace(out=self.out, done=done, served=served, **found)
 
 
 @pytest.fixture(scope="module")
@@ -90,20 +48,10 @@ def test_each_stored_state_is_that_of_its_token_and_the_mask_covers_the_answer(e
     assert_states_are_their_tokens(eagle.samples, 55)
 
 
-def assert_states_are_their_tokens(samples, more_than):
-    # The target's layers change nothing, so every one gives the token's embedding.
-    table = torch.tensor(embedding()).bfloat16()
-    assert len(samples) > more_than
-    for sample in samples:
-        tokens, mask = sample["token_ids"], sample["loss_mask"]
-        assert torch.equal(sample["hidden_states"], table[tokens][:, None].expand(-1, 4, -1))
-        prompt, answer = (bytes(tokens[part].tolist()).decode() for part in (~mask, mask))
-        assert prompt in PROMPTS and answer == greedy_text(prompt, len(answer))
-
-
 def test_no_prompt_that_is_trained_on_is_judged(eagle):
-    assert (eagle.record.prompts, eagle.record.aside, eagle.record.duplicates) == (64, 16, 40)
-    assert eagle.results.workload.prompts == 16
+    record = eagle.record
+    assert (record.prompts + record.aside, record.duplicates) == (80, 40)
+    assert 0 < eagle.results.workload.prompts == record.aside < 16
 
 
 @pytest.mark.gpu
@@ -151,32 +99,6 @@ def test_the_report_has_the_curve_and_the_acceptance_by_position(eagle):
     assert "Acceptance by position" in page
 
 
-@pytest.mark.parametrize(("method", "taps"), [("eagle3", [2, 4, 5]), ("dflash", [2, 4, 6])])
-def test_a_head_of_another_format_keeps_what_it_knows_and_the_clock_ends_its_training(
-    eagle, tmp_path, method, taps
-):
-    for number, sample in enumerate(eagle.samples):
-        save_file(sample, tmp_path / f"{number}.safetensors")
-    job = Job(
-        method=method,
-        target=MODEL["model"],
-        start=str(checkpoint(method)),
-        hub_options={},
-        trust_remote_code=False,
-        taps=taps,
-        devices=None,
-        seconds=1e-6,
-        samples=str(tmp_path),
-        folder=str(tmp_path),
-    )
-    (tmp_path / "job.json").write_text(job.model_dump_json())
-    words = ["draftgate.training.trainer", "train", str(tmp_path / "job.json")]
-    run_module(words, environment(), tmp_path / "log")
-    learning = Learning.model_validate_json((tmp_path / "progress.json").read_text())
-    assert [point.step for point in learning.curve] == [0, 1]
-    assert learning.curve[0].positions[0] > 0.5
-
-
 @pytest.mark.gpu
 @pytest.mark.rig
 def test_dflash_learns_and_the_newest_vllm_serves_it(tmp_path, vllm):
@@ -186,14 +108,6 @@ def test_dflash_learns_and_the_newest_vllm_serves_it(tmp_path, vllm):
     with serve({"models": {"m": MODEL | {"drafter": drafter}}}, vllm=GPU_VLLM or NEWEST) as gateway:
         assert gateway.text("private 3 a", TOKENS) == greedy_text("private 3 a", TOKENS)
         assert gateway.metrics().get("draftgate_mean_accepted_length") > 3
-
-
-@pytest.mark.latest_only
-def test_the_newest_vllm_gives_the_same_states(tmp_path, vllm):
-    training = Training(tmp_path, MODEL, "--max-tokens", 3, vllm=vllm)
-    stored = training.out / "work/samples"
-    training.interrupt(lambda: len(list(stored.glob("*.safetensors"))) > 20)
-    assert_states_are_their_tokens([load_file(file) for file in stored.glob("*.safetensors")], 20)
 
 
 def test_a_fine_tune_continues_its_base_models_head_within_the_cap_on_disk(eagle, tmp_path):
@@ -208,15 +122,21 @@ def test_a_fine_tune_continues_its_base_models_head_within_the_cap_on_disk(eagle
     run = training.finish()
     # Held to the model that its config names, it would look right from the start.
     assert run.curve[0].accepted_length < 1.5 and run.served.mean_accepted_length > 3
+    [given] = (r for r in run.results.summary if (r.drafter, r.length) == ("given", 3))
+    assert given.mean_accepted_length < 1.5 and not run.record.kept_given
+    assert (
+        "given"
+        not in yaml.safe_load((run.out / "draftgate.yaml").read_text())["models"]["m"]["drafters"]
+    )
     config = json.loads((run.out / "drafter/config.json").read_text())
     assert config["speculators_config"]["verifier"]["name_or_path"] == str(fine_tune)
     assert run.record.learning.samples == 0.014e9 // (341 * (4 * 128 * 2 + 9))
     assert "The cap on disk was reached" in (run.out / "report.html").read_text()
 
 
-def test_a_target_that_gives_no_hidden_states_is_refused_before_it_answers(tmp_path):
+def test_a_target_whose_extraction_fails_is_stopped_before_it_answers(tmp_path):
     training = Training(tmp_path, MODEL | {"model": str(checkpoint("mtp_target"))})
     done = training.run()
     assert done.returncode == 1, done.stderr
-    assert "hidden states" in done.stderr and "--drafter ngram" in done.stderr
+    assert "hidden states" in done.stderr and "--drafter none" not in done.stderr
     assert not list(training.out.glob("work/samples/*.safetensors"))

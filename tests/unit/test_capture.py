@@ -16,7 +16,15 @@ from hypothesis import strategies as st
 
 from draftgate.capture.files import CaptureFiles
 from draftgate.capture.recorder import Recorder
-from draftgate.capture.records import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Sample, to_line
+from draftgate.capture.records import (
+    CHAT,
+    COMPLETIONS,
+    MESSAGES,
+    RESPONSES,
+    Sample,
+    Unstored,
+    to_line,
+)
 from draftgate.cli.inputs import Inputs
 from draftgate.config.load import load
 from draftgate.config.schema import CaptureSettings
@@ -93,7 +101,8 @@ def test_a_signed_query_is_kept_nowhere_and_a_plain_one_stays_in_text(query):
 
 @pytest.mark.parametrize("store", [False, "false", 0, "no"])
 def test_a_request_that_asks_not_to_be_stored_is_not(store):
-    assert line(prompt="a", store=store) is None
+    with pytest.raises(Unstored):
+        line(prompt="a", store=store)
     assert line(prompt="a", store=store, keep_unstored=True)
     assert line(prompt="a", store=True) and line(prompt="a", store=None)
 

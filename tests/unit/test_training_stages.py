@@ -56,7 +56,7 @@ def test_a_few_bad_prompts_are_left_out_and_the_notes_quote_none(tmp_path):
 
 
 def test_a_target_whose_states_are_all_broken_is_refused_early(tmp_path):
-    with pytest.raises(ConfigError, match="this target cannot have one"):
+    with pytest.raises(ConfigError, match="zero or not finite"):
         answer(tmp_path, unsound=500)
     assert len(list(tmp_path.iterdir())) < 25
 
@@ -99,7 +99,8 @@ def fit(tmp_path, monkeypatch):
 def test_only_on_a_gpu_is_a_failed_training_tried_with_plain_kernels(fit):
     with pytest.raises(DraftgateError, match="the trainer failed: no Triton"):
         fit(on_gpu=False)
-    assert [job.plain_kernels for job, _ in fit()] == [False, False, True]
+    tries = [(job.plain_kernels, env.get("TORCHDYNAMO_DISABLE")) for job, env in fit()]
+    assert tries == [(False, None), (False, None), (True, "1")]
 
 
 @pytest.mark.parametrize(

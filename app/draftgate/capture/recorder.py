@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from draftgate.capture import records, users
+from draftgate.capture import records, unstored, users
 from draftgate.capture.files import CaptureFiles
 from draftgate.capture.records import Sample
 from draftgate.config.schema import CaptureSettings, Config
@@ -28,7 +28,7 @@ class Recorder:
     ) -> None:
         """`earlier` is that of the same model under its last name."""
         self.settings, self._earlier = settings, earlier
-        self.captured = 0
+        self.captured = self.unstored = 0
         self.dropped = {"slow_disk": 0, "disk_error": 0, "too_large": 0, "unreadable": 0}
         self.error: str | None = None
         """Why the last write failed, until one succeeds."""
@@ -105,9 +105,22 @@ class Recorder:
             if line := records.to_line(self._name, sample, hash_user, keep_unstored=keeps):
                 self._files.append(line)
                 self.captured, self.error = self.captured + 1, None
+        except records.Unstored:
+            self._count_unstored()
         except OSError as error:
             self._note(error)
             self.dropped["disk_error"] += 1
+
+    def _count_unstored(self) -> None:
+        if not self.unstored:
+            log.warning(
+                '%s: capture leaves out requests that say "store": false. To keep them, set '
+                "capture.keep_unstored",
+                self._name,
+            )
+        with contextlib.suppress(OSError):
+            unstored.count_one(Path(self.settings.dir))  # For `train` to explain a lack of prompts.
+        self.unstored += 1
 
     def _note(self, error: OSError) -> None:
         cause = (

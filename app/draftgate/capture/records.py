@@ -45,6 +45,10 @@ _HEAD = re.compile(
 )
 
 
+class Unstored(Exception):
+    """The request says `store: false`."""
+
+
 class Owner(NamedTuple):
     tenant: str | None
     user: str | None
@@ -78,10 +82,10 @@ def head_of(line: bytes) -> Head | None:
 def to_line(
     served_model: str, sample: Sample, hash_user: Callable[[str], str], *, keep_unstored: bool
 ) -> bytes | None:
-    """None for a request that asks not to be stored."""
+    """None for a request that is no text. Raises `Unstored` for one that asks not to be kept."""
     request, route = json.loads(sample.body), sample.route
     if request.get("store") not in (None, True) and not keep_unstored:
-        return None
+        raise Unstored
     body = {key: value for key, value in request.items() if key in _KEPT}
     if route != COMPLETIONS:
         body.pop("prompt", None)  # The Responses API's stored template, with its variables.

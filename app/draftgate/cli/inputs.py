@@ -31,5 +31,5 @@ class Inputs:
         return load_sample(self._args.prompts, audience, size, self._args.encoding)
 
     def present(self, sample: Sample) -> None:
-        for line in filter(None, (sample.summary, *sample.notes)):
+        for line in filter(None, (sample.summary, *sample.notes, sample.shortfall)):
             say(line)

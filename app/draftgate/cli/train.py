@@ -14,8 +14,9 @@ from draftgate.host import installed
 from draftgate.measuring.progress import printable, say
 from draftgate.prompts.captured import is_captured
 from draftgate.training import report
-from draftgate.training.head_spec import METHODS, HeadSpec, plan_head, require_trainer
-from draftgate.training.pipeline import ANSWER_TOKENS, ON_CPU, ON_GPU, Pipeline
+from draftgate.training.collecting import ANSWER_TOKENS, ON_CPU, ON_GPU
+from draftgate.training.head_spec import METHODS, HeadSpec, plan_head
+from draftgate.training.pipeline import Pipeline
 from draftgate.training.report import render_training
 from draftgate.training.split import Split, split
 from draftgate.training.workspace import DEFAULT_CAP, DRAFTER, Record, Workspace
@@ -32,7 +33,6 @@ _MOST_PROMPTS = 200_000
 def run(argv: list[str]) -> int:
     args, loaded = arguments.parse(_parser(), argv)
     installed.require_vllm()
-    require_trainer()
     inputs = Inputs(args, loaded)
     resolved, subject = inputs.resolved, inputs.subject
     user = read_user_config(_parser(), argv, resolved.config)
@@ -46,8 +46,10 @@ def run(argv: list[str]) -> int:
         except BaseException:
             say(f"The same command resumes the run. Until it ends, {args.out} holds users' text.")
             raise
-        setbacks = report.setbacks(record, results, pipeline.head, str(workspace.drafter))
-        text = winning_config(results, pipeline.with_head(user.config), "train")
+        drafter, winner = str(workspace.drafter), results.recommendation
+        setbacks = report.setbacks(record, results, pipeline.head, drafter, pipeline.given)
+        config = pipeline.with_heads(user.config, winner.drafter if winner else None)
+        text = winning_config(results, config, "train")
         folder.write(CONFIG, text, private=user.private)
         folder.write(REPORT, render_training(record, results, setbacks, user.serve_command))
         workspace.finish(record)
@@ -76,7 +78,7 @@ def _begin_or_resume(
         say("Resuming, with the prompts that the run began with.")
         return kept, workspace.prompts()
     inputs.present(sample := sample or inputs.read(_MOST_PROMPTS))
-    prompts = split(sample.prompts)
+    prompts = split(sample.prompts, sample.shortfall)
     workspace.cap(spec, args.max_disk_gb)
     record.aside, record.prompts = len(prompts.aside), len(prompts.training)
     record.duplicates, record.notes = prompts.duplicates, sample.notes

@@ -1,7 +1,7 @@
 """Gives Responses and Anthropic requests the chat form that vLLM itself gives them.
 
-`python -m draftgate.engine.as_chat IN OUT` reads a JSON list of routes and bodies, and writes for
-each the chat request, or null. It starts no engine.
+`python -m draftgate.engine.as_chat IN OUT` reads a JSON list of routes and bodies, with a model
+and its options. It writes for each the chat request, or null. It starts no engine.
 """
 
 import inspect
@@ -13,19 +13,18 @@ from typing import Any
 
 from pydantic_core import to_jsonable_python
 
+from draftgate.engine import anthropic_choices
 from draftgate.engine.patches import hooks
 
 Body = dict[str, Any]
 
 
-def from_anthropic(body: Body) -> Body:
+def from_anthropic(body: Body, choices: Body) -> Body:
     from vllm.entrypoints.anthropic.protocol import AnthropicMessagesRequest
     from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 
-    # Every template takes system messages that are merged into the first.
-    chat = AnthropicServingMessages.to_chat_completion_request(
-        AnthropicMessagesRequest(**body), merge_inline_system=True
-    )
+    request = AnthropicMessagesRequest(**body)
+    chat = AnthropicServingMessages.to_chat_completion_request(request, **choices)
     converted: Body = chat.model_dump(mode="json", by_alias=True, exclude_unset=True)
     return converted
 
@@ -79,10 +78,21 @@ def _chat_message(message: Body) -> Body:
     return message | {"content": list(map(part, content))} if isinstance(content, list) else message
 
 
-def as_chat(route: str, body: Body) -> Any:
+def as_chats(requests: list[tuple[str, Body]], model: str | None, options: Body) -> list[Any]:
+    def convert(choices: Body) -> list[Any]:
+        return [as_chat(route, body, choices) for route, body in requests]
+
+    chats = convert(anthropic_choices.FOR_ANY_MODEL)
+    # Finding a server's choices takes its tokenizer, and most requests do not depend on them.
+    if model and convert(anthropic_choices.OTHERS) != chats:
+        return convert(anthropic_choices.of_server(model, options))
+    return chats
+
+
+def as_chat(route: str, body: Body, choices: Body = anthropic_choices.FOR_ANY_MODEL) -> Any:
     try:
-        convert = from_anthropic if route == "/v1/messages" else from_responses
-        return to_jsonable_python(convert(body))
+        chat = from_anthropic(body, choices) if route == "/v1/messages" else from_responses(body)
+        return to_jsonable_python(chat)
     except Exception as error:
         if _is_our_call(error):
             raise
@@ -99,4 +109,4 @@ def _is_our_call(error: Exception) -> bool:
 if __name__ == "__main__":
     hooks.install()
     source, sink = map(Path, sys.argv[1:])
-    sink.write_text(json.dumps([as_chat(*pair) for pair in json.loads(source.read_bytes())]))
+    sink.write_text(json.dumps(as_chats(*json.loads(source.read_bytes()))))

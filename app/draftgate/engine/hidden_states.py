@@ -51,6 +51,9 @@ class SampleConnector(example.ExampleHiddenStatesConnector):  # type: ignore[mis
             return  # The canary's.
         number, answer = map(int, pending.filename.split())
         outcome, data = self._sample(pending, answer)
+        if number < self._extraction.prompts:
+            outcome, data = ("full", b"") if len(data) > self._room else (outcome, data)
+            self._room -= len(data)
         draft = Path(self._extraction.folder, f".{number}")
         draft.write_bytes(data)
         draft.replace(draft.with_name(f"{number}.{outcome}"))
@@ -71,7 +74,4 @@ class SampleConnector(example.ExampleHiddenStatesConnector):  # type: ignore[mis
             "token_ids": pending.token_ids[places].long(),
             "loss_mask": places >= len(pending.token_ids) - answer_tokens,
         }
-        if len(data := save(tensors)) > self._room:
-            return "full", b""
-        self._room -= len(data)
-        return "safetensors", data
+        return "safetensors", save(tensors)

@@ -13,7 +13,7 @@ from vllm.engine.async_llm_engine import AsyncLLMEngine
 from vllm.logger import configure_logging_from_args
 from vllm.usage.usage_lib import UsageContext
 
-from draftgate.engine import cpu, vllm_api
+from draftgate.engine import cpu, target_layers, vllm_api
 from draftgate.engine.adapters import AdapterVersions
 from draftgate.engine.continuation.identity import Weights, engine_digest
 from draftgate.engine.continuation.setup import continue_streams
@@ -64,6 +64,7 @@ async def serve(launch: Launch, options: dict[str, Any]) -> None:
     engine = _start_engine(args, counters, sock, forks)
     try:
         await engine.reset_mm_cache()
+        await target_layers.store_if_asked(engine)
         await lengths.attach(engine)
         if engine.vllm_config.lora_config and not apply("adapter_loads", adapters.watch, engine):
             raise DraftgateError("draftgate cannot watch this vLLM's LoRA adapters")

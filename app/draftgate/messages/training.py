@@ -1,6 +1,6 @@
 """What `train` tells the engine that gives hidden states and the trainer, and what comes back."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -19,16 +19,38 @@ class Extraction(BaseModel):
     """The most tokens to store of a request, counted from its end."""
     room: int
     """Bytes, for each data-parallel rank."""
+    prompts: int
+    """Samples from this number on are probes, which take none of the room."""
+    layers: str
+    """The folder for `LAYERS_FILE`."""
+
+
+LAYERS_FILE = "model.safetensors"
+"""The target's embeddings, final norm and output layer, as vLLM computes with them."""
+EMBEDDINGS, NORM, OUTPUT = "model.embed_tokens.weight", "model.norm.weight", "lm_head.weight"
+PROBES_FILE, SCALE_FILE = "probes.json", "scale.json"
+"""Beside it. The scale of the target's logits appears once the trainer has matched them."""
+
+
+class Probe(BaseModel):
+    """An answer by which the trainer's logits are checked."""
+
+    sample: str
+    """The file of its hidden states."""
+    top_logprobs: list[dict[int, float]]
 
 
 class Job(BaseModel):
     method: Method
     target: str
-    hub_options: dict[str, str]
-    trust_remote_code: bool
+    layout: dict[str, Any]
+    """The config of a plain Llama that stands for the target."""
+    layers: str
+    """The folder of `LAYERS_FILE`."""
     taps: list[int]
     start: str | None
     """The head to continue."""
+    hub_token: str | None = None
     devices: list[int] | None
     seconds: float
     passes: int | None = None
@@ -49,12 +71,20 @@ class Validation(BaseModel):
     accepted_length: float
     positions: list[float]
     """The share of right guesses at each position."""
+    seen_length: float | None = None
+    """At the last check, the accepted length on samples that it has learned from."""
+
+
+FEWEST_STEPS = 1000
+"""With fewer, a head has not had its chance."""
 
 
 class Learning(BaseModel):
     device: str = ""
     samples: int = 0
     answer_tokens: int = 0
+    known_share: float = 1
+    """Of the tokens in unseen answers, those that the head's vocabulary holds."""
     steps_per_pass: int = 1
     step: int = 0
     seconds: float = 0
@@ -67,5 +97,10 @@ class Learning(BaseModel):
         return max(self.curve, key=lambda point: (point.accepted_length, -point.loss))
 
 
-PROGRESS_FILE, HEAD_FOLDER = "progress.json", "head"
+PROGRESS_FILE, HEAD_FOLDER, GIVEN_FOLDER = "progress.json", "head", "given"
 """In the trainer's folder. The head appears, whole, when the training has ended."""
+
+
+def validation_count(samples: int) -> int:
+    """So many of the first samples are kept from training, to check the head on."""
+    return min(max(round(0.05 * samples), 4), 400)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from draftgate.capture import unstored
 from draftgate.capture.records import (
     COMPLETIONS,
     MESSAGES,
@@ -39,6 +40,9 @@ class Audience:
     env: Mapping[str, str] = field(default_factory=dict)
     takes_others: bool = True
     """Whether another model's requests will do, if they are the only ones."""
+    model: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """With `model`, what decides how vLLM turns another API's request into a chat."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ def load_traffic(path: Path, audience: Audience, limit: int) -> Traffic:
     model = _choose_model(path, list(counts), audience, skipped)
     drawn = random.Random(0).sample(pools[model], len(pools[model]))
     prompts, unusable = [], 0
-    for record, body in zip(drawn, _in_replay_form(drawn, audience.env), strict=True):
+    for record, body in zip(drawn, _in_replay_form(drawn, audience), strict=True):
         try:
             prompts += _prompts(record, body, audience)
         except ValueError as reason:
@@ -95,6 +99,11 @@ def load_traffic(path: Path, audience: Audience, limit: int) -> Traffic:
         notes.append(f"These requests were captured for another model, {model}.")
     owners = frozenset(record.owner for record in drawn if record.owner)
     return Traffic(counts[model] - unusable, prompts[:limit], notes[not skipped :], owners)
+
+
+def shortfall(path: Path) -> str:
+    """What capture left out that its user may have expected. Empty if nothing."""
+    return unstored.notice(path if path.is_dir() else path.parent)
 
 
 def reasons(skipped: Counter[str]) -> str:
@@ -153,36 +162,35 @@ def _choose_model(path: Path, found: list[str], audience: Audience, skipped: Cou
     """The audience's own, or else the only one there: a fine-tune takes its forerunner's."""
     if not found:
         but = f" (skipped: {reasons(skipped)})" if skipped else ""
-        raise ConfigError(
-            f"{path} holds no captured requests{but}. Serve with --capture-dir and send some, or "
-            "name a prompt file"
-        )
+        advice = shortfall(path) or "Serve with --capture-dir and send some, or name a prompt file"
+        raise ConfigError(f"{path} holds no captured requests{but}. {advice}")
     if own := [name for name in audience.names if name in found]:
         return own[0]
     if len(found) > 1 or not audience.takes_others:
         raise ConfigError(
             f"{path} holds no requests of this model, only those of {', '.join(found)}. Name "
             "another folder, or to use theirs give this model that name with --served-model-name"
+            + (f". {left_out}" if (left_out := shortfall(path)) else "")
         )
     return found[0]
 
 
-def _in_replay_form(records: list[_Record], env: Mapping[str, str]) -> list[dict[str, Any] | None]:
+def _in_replay_form(records: list[_Record], audience: Audience) -> list[dict[str, Any] | None]:
     """Chats and completions, the two routes that give token ids and logprobs."""
     foreign = [(r.route, r.body) for r in records if r.route in (RESPONSES, MESSAGES)]
-    converted = iter(as_chats(foreign, env) if foreign else ())
+    converted = iter(as_chats(foreign, audience) if foreign else ())
     return [next(converted) if r.route in (RESPONSES, MESSAGES) else r.body for r in records]
 
 
-def as_chats(requests: list[tuple[str, dict[str, Any]]], env: Mapping[str, str]) -> list[Any]:
+def as_chats(requests: list[tuple[str, dict[str, Any]]], audience: Audience) -> list[Any]:
     """Each route and body in vLLM's own chat form, or None where it refuses one."""
-    if "PYTHONPATH" not in env:
+    if "PYTHONPATH" not in audience.env:
         installed.require_vllm()
     with tempfile.TemporaryDirectory(prefix="draftgate-") as folder:
         source, sink, log = (Path(folder, name) for name in ("in.json", "out.json", "log"))
-        source.write_text(json.dumps(requests))
+        source.write_text(json.dumps([requests, audience.model, dict(audience.options)]))
         try:
-            run_module(["draftgate.engine.as_chat", str(source), str(sink)], env, log)
+            run_module(["draftgate.engine.as_chat", str(source), str(sink)], audience.env, log)
         except DraftgateError as error:
             message = f"vLLM could not read the Responses and Anthropic requests: {error}"
             raise DraftgateError(message) from error

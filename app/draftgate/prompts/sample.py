@@ -4,7 +4,6 @@ import hashlib
 import json
 import random
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,14 @@ from typing import Any
 from draftgate.capture.records import Owner
 from draftgate.config.schema import Model
 from draftgate.errors import ConfigError
-from draftgate.prompts.captured import Audience, as_chats, is_captured, load_traffic, reasons
+from draftgate.prompts.captured import (
+    Audience,
+    as_chats,
+    is_captured,
+    load_traffic,
+    reasons,
+    shortfall,
+)
 from draftgate.prompts.files import read_records
 from draftgate.prompts.records import Foreign, Prompt, Skipped, read_record, to_prompt
 
@@ -38,6 +44,8 @@ class Sample:
     """What was read. It quotes a prompt, so it is shown and never stored."""
     owners: frozenset[Owner] = frozenset()
     """Of captured requests."""
+    shortfall: str = ""
+    """What capture left out."""
 
     @property
     def digest(self) -> str:
@@ -72,9 +80,9 @@ class _Reading:
             self.requests.append(request)
             self.fields[name] += 1
 
-    def prompts(self, requests: list[Prompt | Foreign], env: Mapping[str, str]) -> list[Prompt]:
+    def prompts(self, requests: list[Prompt | Foreign], audience: Audience) -> list[Prompt]:
         foreign = [(each.route, each.body) for each in requests if isinstance(each, Foreign)]
-        chats = iter(as_chats(foreign, env) if foreign else ())
+        chats = iter(as_chats(foreign, audience) if foreign else ())
         found = [_from_chat(r, next(chats)) if isinstance(r, Foreign) else r for r in requests]
         self.skipped += Counter({_REFUSED: found.count(None)})
         if not (prompts := list(filter(None, found))):
@@ -96,11 +104,12 @@ def _from_chat(request: Foreign, chat: dict[str, Any] | None) -> Prompt | None:
 
 def load_prompts(path: Path, encoding: str | None = None) -> list[Prompt]:
     reading = _Reading(path, encoding)
-    return reading.prompts(reading.requests, {})
+    return reading.prompts(reading.requests, Audience())
 
 
 def audience_of(name: str, model: Model, *, takes_others: bool = True) -> Audience:
-    return Audience((name, *model.aliases, model.model), model.adapters, model.env, takes_others)
+    names = (name, *model.aliases, model.model)
+    return Audience(names, model.adapters, model.env, takes_others, model.model, model.engine)
 
 
 def load_sample(
@@ -124,11 +133,12 @@ def load_sample(
             traffic.notes,
             summary,
             traffic.owners,
+            shortfall(path),
         )
     reading = _Reading(path, encoding)
     requests, notes = reading.requests, reading.notes
     drawn = random.Random(0).sample(requests, min(len(requests), size))
-    prompts = reading.prompts(drawn, audience.env)
+    prompts = reading.prompts(drawn, audience)
     total = len(requests) - reading.skipped[_REFUSED]
     if skipped := reading.skipped.total():
         notes.append(f"Skipped {skipped:,} of the records: {reasons(reading.skipped)}.")

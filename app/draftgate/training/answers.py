@@ -7,20 +7,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
-from draftgate.config.schema import Config, Drafter, only_model
+from pydantic import TypeAdapter
+
 from draftgate.errors import ConfigError, DraftgateError
 from draftgate.measuring.client import Body, Client, Refused, in_streams
 from draftgate.measuring.progress import Ticker, duration, say
 from draftgate.measuring.requests import Defaults, has_chat_template, to_body
-from draftgate.messages.training import SAMPLE, Extraction, Outcome
+from draftgate.messages.training import PROBES_FILE, SAMPLE, Outcome, Probe
 from draftgate.prompts.records import Prompt
-from draftgate.training.head_spec import HeadSpec
+from draftgate.training.extraction import ENGINE
 
-ENGINE = "hidden-states"
-NO_STATES = (
-    "A head is trained on them, so this target cannot have one. Try `--drafter ngram` or `suffix`, "
-    "or a small model of its family as a draft model"
+_UNSOUND = (
+    "vLLM gives hidden states that are zero or not finite. If --dtype is float16, try bfloat16. "
+    "Otherwise the fault is in this vLLM's code for the model: try another version"
 )
+_PROBES = ("The capital of", "def main():", "1, 2, 3, 4, 5,", "Once upon a time")
+_PROBE_TOKENS = 16
 _WRITE_SECONDS = 300
 _FEWEST_SAMPLES = 20
 # Up to here a fault is a prompt's, and past it the target's.
@@ -33,38 +35,39 @@ _LEFT_OUT = {
 }
 
 
-def extracting(
-    config: Config, spec: HeadSpec, folder: Path, window: int, room: int, undrafted: bool
-) -> Config:
-    """The config with vLLM's extraction in place of any drafter."""
-    name, model = only_model(config)
-    wanted = [*spec.taps, spec.depth]
-    layers = sorted(set(wanted))
-    extraction = Extraction(
-        folder=str(folder),
-        columns=[layers.index(layer) for layer in wanted],
-        window=window,
-        room=room // int(model.engine.get("data_parallel_size", 1)),
-    )
-    connector = {
-        "kv_connector": "SampleConnector",
-        "kv_connector_module_path": "draftgate.engine.hidden_states",
-        "kv_role": "kv_producer",
-        "kv_connector_extra_config": extraction.model_dump(),
+async def probe(client: Client, samples: Path, layers: Path, first: int) -> None:
+    """Keeps a few answers with vLLM's likeliest tokens. They are numbered from `first`."""
+
+    async def ask(place: int) -> Probe:
+        body = {"prompt": _PROBES[place], "max_tokens": _PROBE_TOKENS, "temperature": 0}
+        body |= {"ignore_eos": True} | _marks(number := first + place)
+        output = await client.generate(body, logprobs=True)
+        if (outcome := await _stored(client, samples, number)) != "safetensors":
+            raise ConfigError(_UNSOUND)
+        file = (samples / f"{number}.{outcome}").replace(layers / f"probe-{place}")
+        return Probe(sample=file.name, top_logprobs=output.top_logprobs)
+
+    probes = await in_streams(len(_PROBES), ask, range(len(_PROBES)))
+    (layers / PROBES_FILE).write_bytes(TypeAdapter(list[Probe]).dump_json(probes))
+
+
+def _marks(number: int) -> Body:
+    return {
+        "request_id": f"{SAMPLE}-{number}",
+        "kv_transfer_params": {"include_output_tokens": True},
     }
-    drafter = {
-        "method": "extract_hidden_states",
-        "num_speculative_tokens": 1,
-        "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": layers}},
-    }
-    changes = {
-        "drafter": ENGINE,
-        "drafters": {ENGINE: Drafter.model_validate(drafter)},
-        # A quantised cache would quantise the hidden states, which pass through it.
-        "engine": {**model.engine, "kv_transfer_config": connector, "kv_cache_dtype": "auto"},
-        "per_request_length": undrafted,
-    }
-    return config.model_copy(update={"models": {name: model.model_copy(update=changes)}})
+
+
+async def _stored(client: Client, folder: Path, number: int) -> str:
+    """The outcome of an answered request, once the engine has written it."""
+    answered, files = time.monotonic(), [folder / f"{number}.{end}" for end in get_args(Outcome)]
+    while not (file := next(filter(Path.exists, files), None)):
+        await asyncio.sleep(0.1)
+        if time.monotonic() > answered + 5:
+            await client.assert_undisturbed(ENGINE)
+        if time.monotonic() > answered + _WRITE_SECONDS:
+            raise DraftgateError(f"the engine stored no hidden states in {folder}. See its log")
+    return file.suffix[1:]
 
 
 class Answering:
@@ -72,6 +75,10 @@ class Answering:
 
     def __init__(self, prompts: list[Prompt], defaults: Defaults, folder: Path) -> None:
         self._prompts, self._defaults, self._folder = prompts, defaults, folder
+        for stale in folder.glob("*"):
+            # Those past the last prompt are probes.
+            if stale.suffix != ".safetensors" or int(stale.stem) >= len(prompts):
+                stale.unlink()
         self._outcomes: dict[int, str] = {
             int(file.stem): file.suffix[1:] for file in folder.glob("[0-9]*.safetensors")
         }
@@ -83,9 +90,6 @@ class Answering:
     async def run(self, client: Client, streams: int, *, undrafted: bool = False) -> list[str]:
         """Gives notes on the prompts that were left out."""
         limit = {"vllm_xargs": {"num_speculative_tokens": 0}} if undrafted else {}
-        for stale in self._folder.glob("*"):
-            if stale.suffix != ".safetensors":
-                stale.unlink()
         has_template, began = await has_chat_template(client), time.monotonic()
         todo = (number for number in range(len(self._prompts)) if number not in self._outcomes)
 
@@ -106,10 +110,7 @@ class Answering:
         try:
             room = await client.room(body)
             body["max_tokens"] = max(1, min(body["max_tokens"], room))
-            marks = {"request_id": f"{SAMPLE}-{number}"}
-            await client.answer(
-                body | marks | {"kv_transfer_params": {"include_output_tokens": True}}
-            )
+            await client.answer(body | _marks(number))
         except DraftgateError as error:
             failure = "refused" if isinstance(error, Refused) else "failed"
             # Not for the report, since it may quote the prompt.
@@ -118,28 +119,14 @@ class Answering:
             if failure == "failed":
                 self._count_fault(error)
             return failure
-        answered = time.monotonic()
-        while not (outcome := self._written(number)):
-            await asyncio.sleep(0.1)
-            if time.monotonic() > answered + 5:
-                await client.assert_undisturbed(ENGINE)
-            if time.monotonic() > answered + _WRITE_SECONDS:
-                raise DraftgateError(
-                    f"the engine stored no hidden states in {self._folder}. If it spans nodes, "
-                    "they must all see that folder"
-                )
-        if outcome == "unsound":
-            self._count_fault(ConfigError(f"vLLM gives broken hidden states for it. {NO_STATES}"))
+        if (outcome := await _stored(client, self._folder, number)) == "unsound":
+            self._count_fault(ConfigError(_UNSOUND))
         return outcome
 
     def _count_fault(self, error: DraftgateError) -> None:
         self._faults += 1
         if self._faults > max(_MOST_FAULTS, _MOST_FAULTS_SHARE * self._begun):
             raise error
-
-    def _written(self, number: int) -> str | None:
-        files = (self._folder / f"{number}.{outcome}" for outcome in get_args(Outcome))
-        return next((file.suffix[1:] for file in files if file.exists()), None)
 
     def _report(self, seconds: float, streams: int) -> None:
         done, total = len(self._outcomes), len(self._prompts)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import shutil
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -10,13 +10,15 @@ from draftgate.config.schema import Model
 from draftgate.drafters.devices import chosen_gpus
 from draftgate.errors import DraftgateError
 from draftgate.measuring.progress import Ticker, duration, say
-from draftgate.messages.training import HEAD_FOLDER, PROGRESS_FILE, Job, Learning
+from draftgate.messages.training import GIVEN_FOLDER, HEAD_FOLDER, PROGRESS_FILE, Job, Learning
 from draftgate.processes.job import run_module
 from draftgate.training.head_spec import HeadSpec
+from draftgate.training.install import trainer_path
 from draftgate.training.workspace import Workspace
 
-_HUB_OPTIONS = {"revision": "revision", "download_dir": "cache_dir", "hf_token": "token"}
 _NO_GPUS = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "")
+# speculators compiles its forward pass wherever there is a GPU, and the compiler emits Triton.
+_UNCOMPILED = {"TORCHDYNAMO_DISABLE": "1"}
 
 
 class Fitting:
@@ -29,14 +31,14 @@ class Fitting:
         passes: int | None,
         workspace: Workspace,
     ) -> None:
-        options = {ours: model.engine.get(theirs) for theirs, ours in _HUB_OPTIONS.items()}
-        gpus = chosen_gpus(model)
+        gpus, token = chosen_gpus(model), model.engine.get("hf_token")
         numbers = [gpu for gpu in gpus if isinstance(gpu, int)]
         self._job = Job(
             method=spec.method,
             target=model.model,
-            hub_options={k: str(v) for k, v in options.items() if v and v is not True},
-            trust_remote_code=bool(model.engine.get("trust_remote_code")),
+            layout=spec.layout,
+            layers=str(workspace.layers),
+            hub_token=token if isinstance(token, str) else None,
             taps=spec.taps,
             start=start,
             devices=numbers or None,
@@ -45,10 +47,8 @@ class Fitting:
             samples=str(workspace.samples),
             folder=str(workspace.trainer),
         )
-        # The image keeps the trainer's own packages apart from vLLM's.
-        paths = (
-            (os.environ | model.env).get(name) for name in ("DRAFTGATE_TRAINER_PATH", "PYTHONPATH")
-        )
+        whole = os.environ | model.env
+        paths = (trainer_path(whole), whole.get("PYTHONPATH"))
         self._env = model.env | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
         if gpus and not numbers:  # UUIDs
             self._env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, gpus))
@@ -56,8 +56,11 @@ class Fitting:
         self._log = workspace.folder.logs / "trainer.log"
 
     def rehearse(self) -> None:
-        """Builds the head without training it, so that a fault shows before the answering."""
+        """Builds the head without training it, so that a fault shows before any engine starts."""
         self._run("rehearse", "could not build a head", _NO_GPUS, lambda: None)
+
+    def check_logits(self) -> None:
+        self._run("check", "cannot learn from this target", _NO_GPUS, lambda: None)
 
     def train(self, *, on_gpu: bool) -> Learning:
         head, ticker = self._workspace.trainer / HEAD_FOLDER, Ticker()
@@ -76,11 +79,10 @@ class Fitting:
                 # Triton is the part that not every GPU has, and the answers have taken long.
                 say(f"Trying again with PyTorch's plain kernels, since {error}")
                 self._job.plain_kernels = True
-                self._run("train", "failed", {}, report)
-        self._workspace.drafter.mkdir(exist_ok=True)
-        for file in head.iterdir():
-            # Not moved: speculators leaves the weights closed to a server that has another user.
-            shutil.copyfile(file, self._workspace.drafter / file.name)
+                self._run("train", "failed", _UNCOMPILED, report)
+        self._workspace.deliver(head)
+        if (given := self._workspace.trainer / GIVEN_FOLDER).exists():
+            given.rename(self._workspace.given)
         return self._progress()
 
     def _progress(self) -> Learning:
@@ -101,8 +103,10 @@ class Fitting:
                 tick,
             )
         except DraftgateError as error:
+            # A refusal of ours needs no name in front.
+            cause = re.sub(r"^draftgate\.errors\.\w+: ", "", str(error))
             raise DraftgateError(
-                f"the trainer {failed}: {error}\n  Its log: {self._log}"
+                f"the trainer {failed}: {cause}\n  Its log: {self._log}"
             ) from error
 
 

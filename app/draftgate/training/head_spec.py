@@ -1,20 +1,25 @@
 """What head to train for a target, read from the checkpoints. It refuses what cannot work."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from draftgate.config.schema import NONE, Drafter, Model
+from draftgate.config.vllm.facts import target_vllm
 from draftgate.drafters.checkpoints import formats
 from draftgate.drafters.checkpoints.checkpoint import Checkpoint, CheckpointCache
 from draftgate.drafters.checkpoints.files import Unreadable
-from draftgate.drafters.plan import plan_drafter
+from draftgate.drafters.findings import Report
+from draftgate.drafters.plan import check_target, plan_drafter
 from draftgate.drafters.source import open_target
-from draftgate.errors import ConfigError, DraftgateError
-from draftgate.host import installed
+from draftgate.errors import ConfigError
 from draftgate.messages.training import Method
+from draftgate.training.layout import layout_of
 
 METHODS: tuple[Method, ...] = ("eagle3", "dflash")
-SPECULATORS = "0.9.0"
-"""The trainer reaches into its internals."""
+NO_STATES = (
+    "A head is trained on them, so this target cannot have one. Try `--drafter ngram` or `suffix`, "
+    "or a small model of its family as a draft model"
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class HeadSpec:
     depth: int
     width: int
     vocabulary: int
+    layout: dict[str, Any] = field(default_factory=dict)
 
     @property
     def bytes_per_token(self) -> int:
@@ -33,29 +39,21 @@ class HeadSpec:
 
     @property
     def head_bytes(self) -> int:
-        """A generous size of the trainer's files: four checkpoints with the optimiser's state."""
+        """A generous size of the trainer's files: five checkpoints with the optimiser's state."""
         layers = 5 if self.method == "dflash" else 1
-        return 4 * 2 * self.width * (2 * self.vocabulary + 3 * 20 * layers * self.width)
-
-
-def require_trainer() -> None:
-    if (found := installed.version("speculators")) != SPECULATORS:
-        raise DraftgateError(
-            f"training needs speculators {SPECULATORS}, and {found or 'none'} is installed. Run "
-            "`make setup` in a checkout, or install draftgate with its `train` extra"
-        )
+        return 5 * 2 * self.width * (2 * self.vocabulary + 3 * 20 * layers * self.width)
 
 
 def plan_head(name: str, model: Model, method: Method | None, start: str | None) -> HeadSpec:
     cache = CheckpointCache()
-    try:
-        target = open_target(model, NONE, cache)
-        target.find_tensor(lambda tensor: "embed" in tensor)  # The trainer reads safetensors.
-    except Unreadable as failure:
-        raise ConfigError(f"the target cannot be trained for: {failure}") from failure
+    target = read_target(model, cache)
+    _require_states(model, target)
     sizes = {key: target.count(key) for key in ("num_hidden_layers", "hidden_size", "vocab_size")}
     if missing := [key for key, size in sizes.items() if not size]:
-        raise ConfigError(f"the config of {model.model} lacks {missing[0]}, which a head needs")
+        raise ConfigError(
+            f"the config of {model.model} lacks {missing[0]}, which a head needs. Give it with "
+            "--hf-overrides"
+        )
     depth, width, vocabulary = (size or 0 for size in sizes.values())
     taps = usual_taps(depth)
     if start:
@@ -67,7 +65,32 @@ def plan_head(name: str, model: Model, method: Method | None, start: str | None)
             )
         if own := formats.taps(head):
             taps = [tap + own.offset for tap in own.written]
-    return HeadSpec(method or "eagle3", taps, depth, width, vocabulary)
+    return HeadSpec(
+        method or "eagle3", taps, depth, width, vocabulary, layout_of(target, model.engine)
+    )
+
+
+def read_target(model: Model, cache: CheckpointCache) -> Checkpoint:
+    try:
+        return open_target(model, NONE, cache)
+    except Unreadable as failure:
+        raise ConfigError(f"the target cannot be trained for: {failure}") from failure
+
+
+def _require_states(model: Model, target: Checkpoint) -> None:
+    vllm, report = target_vllm(model.env), Report("")
+    if not check_target(target, report):
+        raise ConfigError(report.findings[-1].message)
+    if not target.architecture:
+        raise ConfigError(
+            f"the config of {model.model} names no `architectures`, so vLLM cannot load it. If it "
+            "was converted for another program, such as MLX, name the original checkpoint"
+        )
+    own_code = model.engine.get("model_impl") != "transformers"
+    if own_code and vllm.is_complete and target.architecture in vllm.facts.without_states:
+        raise ConfigError(
+            f"{vllm.name} gives no hidden states of {target.architecture}. {NO_STATES}"
+        )
 
 
 def usual_taps(depth: int) -> list[int]:

@@ -1,42 +1,21 @@
 """The stages of `train`, each of which is skipped once its record says that it is done."""
 
 import argparse
-import asyncio
 import itertools
-from dataclasses import dataclass
 
 from draftgate.config.schema import NONE, Config, Drafter, only_model
 from draftgate.drafters.resolved import resolve_config
-from draftgate.errors import ConfigError, DraftgateError
 from draftgate.host import hardware
-from draftgate.measuring.client import Client
 from draftgate.measuring.progress import say
-from draftgate.measuring.requests import Defaults
-from draftgate.measuring.served import log_path, served
 from draftgate.prompts.sample import Sample
-from draftgate.training import answers
+from draftgate.speculation.setting import AUTO
+from draftgate.training.collecting import ON_CPU, ON_GPU, Answers
 from draftgate.training.fitting import Fitting
 from draftgate.training.head_spec import HeadSpec
 from draftgate.training.split import Split
-from draftgate.training.workspace import Record, Workspace, gigabytes
+from draftgate.training.workspace import Record, Workspace
 from draftgate.tuning.results import Results
 from draftgate.tuning.run import measure, plan_results
-
-ANSWER_TOKENS = 1024
-_STREAMS = 128
-
-
-@dataclass(frozen=True)
-class Scale:
-    minutes: float
-    window: int
-    """The most tokens of a request, from its end, that are trained on."""
-    undrafted: bool
-    """Whether to drop the dummy token that vLLM's extraction drafts, which doubles a CPU's work."""
-
-
-ON_GPU = Scale(minutes=60, window=8192, undrafted=False)
-ON_CPU = Scale(minutes=10, window=1024, undrafted=True)
 
 
 class Pipeline:
@@ -48,21 +27,30 @@ class Pipeline:
         record: Record,
         workspace: Workspace,
     ) -> None:
-        self._args, self._config, self._spec = args, config, spec
+        self._args, self._config = args, config
         self._record, self._workspace = record, workspace
         self._name, self._model = only_model(config)
         self._scale = ON_GPU if hardware.describe().gpus else ON_CPU
+        self._answers = Answers(args, config, spec, workspace, self._scale)
         seconds = 60 * (args.minutes or self._scale.minutes)
         self._fitting = Fitting(self._model, spec, record.start, seconds, args.passes, workspace)
-        names = itertools.chain(["trained"], (f"trained-{n}" for n in itertools.count(2)))
-        self.head = next(name for name in names if name not in self._model.drafters)
+        self.head = self._free_name("trained")
         """The new drafter's name in the config."""
+        own = (name for name, each in self._model.drafters.items() if each.model == record.start)
+        self.given = record.start and next(own, self._free_name("given"))
+        """That of the head that is continued."""
+
+    def _free_name(self, stem: str) -> str:
+        names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+        return next(name for name in names if name not in self._model.drafters)
 
     def run(self, prompts: Split) -> Results:
         record, workspace = self._record, self._workspace
-        if not record.answered:
+        if not record.learning and not (record.answered and self._answers.are_checked):
             say("[1/3] The target answers the prompts")
-            record.notes += self._answer(prompts)
+            self._fitting.rehearse()
+            notes = self._answers.collect(prompts.training, self._fitting.check_logits)
+            record.notes = list(dict.fromkeys([*record.notes, *notes]))
             record.answered = True
             workspace.save(record)
         if not record.learning:
@@ -71,58 +59,34 @@ class Pipeline:
             workspace.save(record)
         workspace.discard_training_files()
         say(f"[3/3] The head is measured on the {len(prompts.aside)} prompts set aside")
-        return self._judge(prompts)
+        results = self._judge(prompts)
+        if self.given and workspace.given.exists() and drafts_worse(results, self.head, self.given):
+            workspace.deliver(workspace.given)
+            record.kept_given = True
+        return results
 
-    def with_head(self, config: Config) -> Config:
-        head = Drafter(method=self._record.method, model=str(self._workspace.drafter))
-        model = config.models[self._name]
-        model = model.model_copy(update={"drafters": {**model.drafters, self.head: head}})
+    def with_heads(self, config: Config, *wanted: str | None) -> Config:
+        """With the new head declared, and the given one too if it is among those wanted."""
+        method, model = self._record.method, config.models[self._name]
+        drafters = {
+            **model.drafters,
+            self.head: Drafter(method=method, model=str(self._workspace.drafter)),
+        }
+        if self.given and self.given in wanted:
+            drafters.setdefault(self.given, Drafter(method=method, model=self._record.start))
+        model = model.model_copy(update={"drafters": drafters})
         return config.model_copy(update={"models": config.models | {self._name: model}})
 
-    def _answer(self, prompts: Split) -> list[str]:
-        args, workspace, scale = self._args, self._workspace, self._scale
-        cap = workspace.cap(self._spec, args.max_disk_gb)
-        say(
-            f"Hidden states may take {gigabytes(cap)} in {workspace.samples.parent}, which holds "
-            f"{cap // self._spec.bytes_per_token:,} tokens"
-        )
-        defaults = Defaults(args.raw, args.temperature, args.max_tokens or ANSWER_TOKENS)
-        answering = answers.Answering(prompts.training, defaults, workspace.samples)
-        started = False
-
-        async def job(client: Client) -> list[str]:
-            nonlocal started
-            started = True
-            # Only now: the engine has fetched the target's weights.
-            await asyncio.to_thread(self._fitting.rehearse)
-            return await answering.run(client, _STREAMS, undrafted=scale.undrafted)
-
-        room, logs = cap - workspace.stored_bytes(), workspace.folder.logs
-        config = answers.extracting(
-            self._config, self._spec, workspace.samples, scale.window, room, scale.undrafted
-        )
-        say(f"Starting the engine (log: {log_path(logs, answers.ENGINE)})")
-        try:
-            notes = served(config, logs, job)
-        except DraftgateError as error:
-            if started or error.exit_status == ConfigError.exit_status:
-                raise
-            # Each family that lacks them fails in a way of its own.
-            raise DraftgateError(
-                f"{error}\n  If it starts with `draftgate serve`, vLLM gives no hidden states for "
-                f"it. {answers.NO_STATES}"
-            ) from error
-        for note in notes:
-            say(note)
-        return notes
-
     def _judge(self, prompts: Split) -> Results:
-        model = self.with_head(self._config).models[self._name]
+        assert self._record.learning
+        # A head that was best before its first step is the given one.
+        given = self.given if self._record.learning.best.step else None
+        model = self.with_heads(self._config, given).models[self._name]
         # A lookup would draft the same beside any head, and hide how good this one is.
         rivals = {
             name: drafter.model_copy(update={"lookup": False, "lookup_length": None})
             for name, drafter in model.drafters.items()
-            if name in (model.drafter, self.head)
+            if name in (model.drafter, given, self.head)
         }
         model = model.model_copy(update={"drafters": rivals})
         resolved = resolve_config(self._config.model_copy(update={"models": {self._name: model}}))
@@ -131,3 +95,18 @@ class Pipeline:
         planned = plan_results(self._args, subject, sample)
         planned.incumbent = None if model.drafter == NONE else model.drafter
         return measure(resolved.config, sample, planned, self._workspace.folder, prompts.training)
+
+
+def drafts_worse(results: Results, head: str, given: str) -> bool:
+    """By what vLLM accepted of each, for the same requests at the same lengths."""
+    own, theirs = (
+        {
+            row.length: row.mean_accepted_length
+            for row in results.summary
+            if row.drafter == name and row.length != AUTO and row.mean_accepted_length
+        }
+        for name in (head, given)
+    )
+    if theirs and not own:
+        return True
+    return sum(own[length] - theirs[length] for length in own.keys() & theirs.keys()) < 0

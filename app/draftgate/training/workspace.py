@@ -35,6 +35,8 @@ class Record(BaseModel):
     answered: bool = False
     learning: Learning | None = None
     """Null until the training has ended."""
+    kept_given: bool = False
+    """Whether `drafter/` holds the head that was given, since vLLM accepted more of its drafts."""
     finished: bool = False
 
 
@@ -45,6 +47,9 @@ class Workspace:
         self.drafter = self.path / DRAFTER
         self.samples = self.path / _WORK / "samples"
         self.trainer = self.path / _WORK / "trainer"
+        self.layers = self.path / _WORK / "layers"
+        self.given = self.path / _WORK / "given"
+        """A copy of the head that is continued."""
 
     def earlier(self, planned: Record) -> Record | None:
         """The record of the run to resume. One that has stored no sample binds nobody."""
@@ -109,6 +114,12 @@ class Workspace:
     def discard_training_files(self) -> None:
         self._remove(self.samples)
         self._remove(self.trainer)
+        self._remove(self.layers)
+
+    def deliver(self, head: Path) -> None:
+        self._remove(self.drafter)
+        # Not moved: safetensors leaves the weights closed to a server that has another user.
+        shutil.copytree(head, self.drafter, copy_function=shutil.copyfile)
 
     def finish(self, record: Record) -> None:
         record.finished = True

@@ -1,6 +1,5 @@
 """Whether a draft checkpoint fits its target. Only a certain mismatch is an error."""
 
-import re
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ from draftgate.drafters.checkpoints import formats
 from draftgate.drafters.checkpoints.checkpoint import Checkpoint, Settings, Tensor, base_name
 from draftgate.drafters.checkpoints.files import Unreadable
 from draftgate.drafters.checks.quantisation import unquantised_mtp
+from draftgate.drafters.context import context_of, token_count
 from draftgate.drafters.findings import Report
 from draftgate.drafters.methods import describe
 from draftgate.drafters.recipes import catalog
@@ -39,7 +39,7 @@ def check_fit(pair: Pairing, report: Report) -> None:
     _check_limit(pair, report)
     if pair.draft is pair.target:
         return
-    _check_context(pair, report)
+    _checkcontext_of(pair, report)
     if pair.method == "draft_model":
         _check_same_vocabulary(pair, report)
     # Another width explains every other mismatch, so it is reported alone.
@@ -269,39 +269,21 @@ def _unquantised_mtp(holder: Checkpoint) -> Tensor | None:
 
 
 def _check_limit(pair: Pairing, report: Report) -> None:
-    served = _token_count(pair.options.get("max_model_len")) or _context(pair.target)
+    served = token_count(pair.options.get("max_model_len")) or context_of(pair.target)
     limit = Settings(pair.keys).count("max_model_len")
-    if limit and limit > (most := min(served or limit, _context(pair.draft) or limit)):
+    if limit and limit > (most := min(served or limit, context_of(pair.draft) or limit)):
         report.unchecked(
             f"the drafter's max_model_len is {limit}, and vLLM refuses one above the context of "
             f"the target or the drafter, {most}. Lower it, or remove it."
         )
 
 
-def _check_context(pair: Pairing, report: Report) -> None:
-    own, served = _context(pair.draft), _token_count(pair.options.get("max_model_len"))
-    served = served or _context(pair.target)
+def _checkcontext_of(pair: Pairing, report: Report) -> None:
+    own, served = context_of(pair.draft), token_count(pair.options.get("max_model_len"))
+    served = served or context_of(pair.target)
     if own and served and own < served:
         report.warning(
             f"this checkpoint's context is {own} tokens, and the target's is {served}. Acceptance "
             f"may fall past {own}. If it has YaRN or no RoPE, vLLM 0.35+ lowers the engine's limit "
             "to it. Set max_model_len if shorter is enough."
         )
-
-
-def _context(checkpoint: Checkpoint) -> int | None:
-    longest = checkpoint.count("max_position_embeddings")
-    for key in ("rope_parameters", "rope_scaling"):
-        rope: Settings = checkpoint.text.section(key)
-        original, factor = rope.count("original_max_position_embeddings"), rope.get("factor")
-        is_yarn = "yarn" in (rope.word("rope_type") or rope.word("type"))
-        if is_yarn and original and isinstance(factor, int | float) and 0 < factor < 2**20:
-            return int(original * factor)
-    return longest
-
-
-def _token_count(value: object) -> int | None:
-    """vLLM's way of writing one: 32000, 32k (× 1000) or 32K (× 1024)."""
-    found = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([kKmM]?)", str(value).strip())
-    units = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-    return int(float(found[1]) * units[found[2]]) if found else None

@@ -2,13 +2,13 @@
 
 import json
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from draftgate.config.schema import Drafter
 from draftgate.drafters.checkpoints.checkpoint import Settings
+from draftgate.drafters.context import token_count
 from draftgate.drafters.devices import option_count
 from draftgate.drafters.findings import Report
 from draftgate.drafters.lengths import Lengths, longest_length
@@ -38,7 +38,6 @@ LARGEST_BATCH = 1024
 SMALL_BATCH = 32
 NOTABLE_HISTORY, LARGE_HISTORY = 64 * MIB, 2 * GIB
 _TOKEN_ID_BYTES = 4
-_MULTIPLES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 SHORT = 3
 """The least of the lengths that were mostly fastest in AMD's sweeps."""
 
@@ -230,7 +229,7 @@ def check_history(resolved: Resolution, report: Report) -> None:
     """The tokens of a full batch at the full context, which Model Runner V2 holds for a lookup."""
     if resolved.target is None:
         return
-    context = _context(resolved.engine.get("max_model_len"))
+    context = token_count(resolved.engine.get("max_model_len")) or 0
     context = context or resolved.target.text.count("max_position_embeddings") or 0
     batch = option_count(resolved.engine, "max_num_seqs", LARGEST_BATCH)
     if (size := batch * context * _TOKEN_ID_BYTES) >= NOTABLE_HISTORY:
@@ -240,12 +239,6 @@ def check_history(resolved: Resolution, report: Report) -> None:
             f"of {context:,} tokens, which the KV cache then lacks. To have that back, lower "
             "max_model_len or max_num_seqs, or set `lookup: false`."
         )
-
-
-def _context(written: object) -> int:
-    """vLLM takes such as 32k, which is 32,000, and 32K, which is 32,768. 0 leaves it to vLLM."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", str(written).strip())
-    return int(float(found[1]) * _MULTIPLES[found[2]]) if found else 0
 
 
 def _shorter(lengths: Lengths, longest: int) -> int:

@@ -20,7 +20,7 @@ _QUANTISED = r"[._](weight_packed|qweight|weight_scale(_inv)?|scales?)$"
 
 def unquantised_mtp(checkpoint: Checkpoint) -> Tensor | None:
     """An MTP matrix in full precision whose like in the model's own layers is quantised."""
-    config = _config(checkpoint)
+    config = quantisation_of(checkpoint)
     if not config.values or config.word("quant_method").lower() in _SELF_DESCRIBING:
         return None
     is_mtp = formats.mtp_test(checkpoint)
@@ -41,7 +41,7 @@ def unquantised_mtp(checkpoint: Checkpoint) -> Tensor | None:
     return None
 
 
-def _config(checkpoint: Checkpoint) -> Settings:
+def quantisation_of(checkpoint: Checkpoint) -> Settings:
     for section in (checkpoint.config, checkpoint.text):
         if (config := section.section("quantization_config")).values:
             return config

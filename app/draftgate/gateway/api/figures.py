@@ -99,6 +99,7 @@ def _capture_view(recorder: Recorder) -> views.CaptureView:
         dir=recorder.settings.dir,
         share=recorder.settings.share,
         captured=recorder.captured,
+        unstored=recorder.unstored,
         dropped=sum(recorder.dropped.values()),
         error=recorder.error,
     )

@@ -125,11 +125,17 @@ class Series(Collector):
         dropped = CounterMetricFamily(
             "draftgate_capture_dropped", "Samples not kept.", labels=["model_name", "reason"]
         )
+        unstored = CounterMetricFamily(
+            "draftgate_capture_unstored",
+            "Requests not kept since they said store: false.",
+            labels=["model_name"],
+        )
         for name, recorder in self._recorders.items():
+            unstored.add_metric([name], recorder.unstored)
             kept.add_metric([name], recorder.captured)
             for reason, count in recorder.dropped.items():
                 dropped.add_metric([name, reason], count)
-        yield from (kept, dropped)
+        yield from (kept, dropped, unstored)
 
     def _service(self) -> Iterator[Metric]:
         def gauge(name: str, text: str) -> GaugeMetricFamily:

@@ -60,6 +60,8 @@ class CaptureView(BaseModel):
     dir: str
     share: float
     captured: int
+    unstored: int
+    """Not kept, since they said `store: false`."""
     dropped: int
     error: str | None
 

@@ -1,4 +1,4 @@
-"""`python -m draftgate.training.trainer rehearse|train JOB.json`."""
+"""`python -m draftgate.training.trainer rehearse|check|train JOB.json`."""
 
 import os
 import sys
@@ -12,8 +12,13 @@ if __name__ == "__main__":
     # Before torch reads them.
     os.environ.setdefault("OMP_NUM_THREADS", str(cpu.usable_cores()))
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    from draftgate.training.trainer import launch
-
     verb, file = sys.argv[1:]
-    run = launch.rehearse if verb == "rehearse" else launch.train
-    run(Job.model_validate_json(Path(file).read_bytes()))
+    job = Job.model_validate_json(Path(file).read_bytes())
+    if verb == "check":  # It does without speculators, which is slow to import.
+        from draftgate.training.trainer import target
+
+        target.check_logits(job)
+    else:
+        from draftgate.training.trainer import launch
+
+        (launch.rehearse if verb == "rehearse" else launch.train)(job)

@@ -1,6 +1,6 @@
 """Lays the stored samples out as the data set that speculators reads."""
 
-import random
+import itertools
 import shutil
 from collections import Counter
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import torch
 from datasets import Dataset
 from safetensors import safe_open
 
-_VALIDATION_SHARE, _FEWEST_VALIDATION, _MOST_VALIDATION = 0.05, 4, 400
+from draftgate.messages.training import validation_count
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Corpus:
     answer_tokens: int
     distinct_tokens: int
     longest: int
+    unseen: tuple[int, ...] = ()
+    """The tokens of the answers that are kept for validation."""
 
     @property
     def training_share(self) -> float:
@@ -30,8 +32,8 @@ class Corpus:
 
 
 def lay_out(samples: Path, folder: Path) -> Corpus:
-    files = sorted(samples.glob("*.safetensors"))
-    random.Random(0).shuffle(files)
+    # speculators validates on the last rows, and the first samples are those meant for that.
+    files = sorted(samples.glob("*.safetensors"), key=lambda file: -int(file.stem))
     rows = []
     for file in files:
         with safe_open(file, "pt") as tensors:
@@ -43,19 +45,19 @@ def lay_out(samples: Path, folder: Path) -> Corpus:
     for index, file in enumerate(files):
         (folder / "hidden_states" / f"hs_{index}.safetensors").symlink_to(file)
 
-    kept = min(max(round(_VALIDATION_SHARE * len(rows)), _FEWEST_VALIDATION), _MOST_VALIDATION)
-    counts: Counter[int] = Counter()
-    for row in rows:
-        counts.update(row["input_ids"][row["loss_mask"]].tolist())
+    kept = validation_count(len(rows))
+    answers = [row["input_ids"][row["loss_mask"]].tolist() for row in rows]
+    counts = Counter(itertools.chain(*answers[:-kept]))
     save_frequencies(folder, counts)
     return Corpus(
         folder=folder,
         samples=len(rows),
         validation_samples=kept,
         validation_tokens=sum(row["seq_len"] for row in rows[-kept:]),
-        answer_tokens=counts.total(),
+        answer_tokens=sum(map(len, answers)),
         distinct_tokens=len(counts),
         longest=max(row["seq_len"] for row in rows),
+        unseen=tuple(itertools.chain(*answers[-kept:])),
     )
 
 

@@ -1,31 +1,42 @@
 """Starts speculators' training on each GPU, or on the CPU."""
 
 import os
-import shutil
 import socket
+import tempfile
 from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from speculators.model import DraftVocabMixin
+from speculators.models.dflash import DFlashDraftModel
+from speculators.models.eagle3.rotary_partial import install_partial_neox_rotary
 from speculators.train import checkpointer, cli, trainer
 
 from draftgate.host import cpu
-from draftgate.messages.training import HEAD_FOLDER, Job, Learning
-from draftgate.training.trainer import heads, recipe, session
+from draftgate.messages.training import GIVEN_FOLDER, HEAD_FOLDER, Job, Learning
+from draftgate.training.trainer import heads, recipe, session, target
 from draftgate.training.trainer.corpus import Corpus, lay_out, save_frequencies
+from draftgate.training.trainer.given import Given
 
 
 def rehearse(job: Job) -> None:
-    folder = Path(job.folder, "rehearsal")
-    folder.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=job.folder) as folder:
+        build_untrained(job, Path(folder))
+
+
+def build_untrained(job: Job, folder: Path) -> Path:
+    """A head of the right shape, made with no answers and none of the target's weights."""
+    job = job.model_copy(update={"layers": str(folder), "folder": str(folder)})
+    target.write_placeholders(job, folder)
     corpus = Corpus(folder / "data", 2, 1, 1, 1, 1, 1)
     save_frequencies(corpus.folder, Counter([0]))
-    config = _settings(job, corpus, on_gpu=False)
+    config = _settings(job, corpus, gpus=0)
     config.dry_run = True
     cli.main(config)
-    shutil.rmtree(folder)
+    heads.export(Path(config.trainer.save_path), job.target, folder / HEAD_FOLDER)
+    return folder / HEAD_FOLDER
 
 
 def train(job: Job) -> None:
@@ -35,45 +46,55 @@ def train(job: Job) -> None:
     gpus = visible and (job.devices or visible)
     # Each needs validation batches of its own.
     gpus = gpus[: max(1, corpus.validation_tokens // recipe.batch_tokens(corpus, on_gpu=True) // 2)]
-    config = _settings(job, corpus, on_gpu=bool(gpus))
+    config = _settings(job, corpus, len(gpus))
     facts = Learning(samples=corpus.samples, answer_tokens=corpus.answer_tokens)
     if gpus:
         facts.device = f"{len(gpus)} × {torch.cuda.get_device_name(gpus[0])}"
-        arguments = (gpus, _free_port(), config, job, facts)
+        arguments = (gpus, _free_port(), config, job, corpus, facts)
         # Not torchrun, whose workers leave the process group and would outlive a kill.
         torch.multiprocessing.spawn(_on_gpu, arguments, nprocs=len(gpus))
     else:
         facts.device = f"{min(torch.get_num_threads(), cpu.usable_cores())} CPU cores"
-        _on_cpu(config, job, facts)
+        _on_cpu(config, job, corpus, facts)
     checkpoints = Path(config.trainer.save_path)
     learning = session.latest(checkpoints)
     assert learning
     session.publish(learning, folder)
-    heads.export(session.best_folder(checkpoints, learning), job.target, folder / HEAD_FOLDER)
-
-
-def _settings(job: Job, corpus: Corpus, *, on_gpu: bool) -> Any:
-    target, start = heads.target_folder(job), Path(job.folder, "start")
+    best = session.best_folder(checkpoints, learning)
     if job.start:
-        heads.stage(job, target, start)
-    return recipe.settings(job, target, corpus, start, on_gpu=on_gpu)
+        given = Given(job)
+        given.export(None, folder / GIVEN_FOLDER)
+        given.export(best if learning.best.step else None, folder / HEAD_FOLDER)
+    else:
+        heads.export(best, job.target, folder / HEAD_FOLDER)
 
 
-def _on_gpu(rank: int, gpus: list[int], port: int, config: Any, job: Job, facts: Learning) -> None:
+def _settings(job: Job, corpus: Corpus, gpus: int) -> Any:
+    layers, start = Path(job.layers), Path(job.folder, "start")
+    target.describe(job, layers)
+    if job.start:
+        Given(job).stage(layers, start)
+    return recipe.settings(job, corpus, start, gpus)
+
+
+def _on_gpu(rank: int, gpus: list[int], port: int, *run: Any) -> None:
     place = {"RANK": rank, "LOCAL_RANK": gpus[rank], "WORLD_SIZE": len(gpus), "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
-    _fit(config, job, facts)
+    _fit(*run)
 
 
-def _on_cpu(config: Any, job: Job, facts: Learning) -> None:
+def _on_cpu(*run: Any) -> None:
     """speculators assumes an accelerator in these three places."""
     trainer.get_local_rank = checkpointer.get_current_device = lambda: "cpu"
     torch.accelerator.synchronize = lambda: None
-    _fit(config, job, facts)
+    _fit(*run)
 
 
-def _fit(config: Any, job: Job, facts: Learning) -> None:
-    cli.Trainer = partial(session.Session, job=job, facts=facts)
+def _fit(config: Any, job: Job, corpus: Corpus, facts: Learning) -> None:
+    install_partial_neox_rotary()
+    # As vLLM does, and as its EAGLE-3 does: a head's own embeddings and output layer are kept.
+    DFlashDraftModel.load_verifier_weights = DraftVocabMixin.load_verifier_weights
+    cli.Trainer = partial(session.Session, job=job, corpus=corpus, facts=facts)
     cli.main(config)
 
 

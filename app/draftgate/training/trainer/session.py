@@ -4,18 +4,22 @@ import contextlib
 import itertools
 import shutil
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from speculators.train.trainer import Trainer
 
-from draftgate.messages.training import PROGRESS_FILE, Job, Learning, Validation
+from draftgate.messages.training import FEWEST_STEPS, PROGRESS_FILE, Job, Learning, Validation
+from draftgate.training.trainer import target
+from draftgate.training.trainer.corpus import Corpus
 
 _CHECKS = 12
 # Past this a head learns its samples by heart, while its loss still falls.
-_MOST_PASSES, _FEWEST_STEPS = 12, 1000
-_WARM_UP_STEPS = 20
+_MOST_PASSES = 12
+_WARM_UP_STEPS, _SEEN_BATCHES = 20, 8
 _LEARNING = "learning.json"
 
 
@@ -23,12 +27,29 @@ class _Done(Exception):
     pass
 
 
+@dataclass
+class _Batches:
+    """The first of a loader's."""
+
+    loader: Any
+    count: int
+    batch_sampler = None
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(self.loader, self.count)
+
+
 class Session(Trainer):  # type: ignore[misc]
     """Each check validates the head, and saves it in a folder named after the check's number."""
 
-    def __init__(self, model: torch.nn.Module, *args: Any, job: Job, facts: Learning) -> None:
-        # As a new head is. A continued one loads in bfloat16, which rounds small updates away.
-        super().__init__(model.float(), *args)
+    def __init__(self, model: Any, *args: Any, job: Job, corpus: Corpus, facts: Learning) -> None:
+        model.verifier_norm.weight.data *= target.logit_scale(Path(job.layers))
+        if model.t2d is not None:
+            facts.known_share = float(model.t2d[list(corpus.unseen)].float().mean())
+        super().__init__(model, *args)
         if not torch.cuda.is_available():
             self.device_type = "cpu"
         self._folder: Path = self.checkpointer.path
@@ -36,7 +57,7 @@ class Session(Trainer):  # type: ignore[misc]
         self._learning = latest(self._folder) or facts
         self._learning.steps_per_pass = len(self.train_loader)
         steps = (job.passes or _MOST_PASSES) * len(self.train_loader)
-        self._most_steps = steps if job.passes else max(steps, _FEWEST_STEPS)
+        self._most_steps = steps if job.passes else max(steps, FEWEST_STEPS)
         self.global_step = self._learning.step
         self._began = time.monotonic() - self._learning.seconds
         self._told = 0.0
@@ -87,6 +108,8 @@ class Session(Trainer):  # type: ignore[misc]
         with torch.random.fork_rng([self.local_rank] if self.is_distributed else []):
             torch.manual_seed(0)
             learning.curve.append(_point(self.val_epoch(0), learning))
+            if learning.progress == 1:
+                learning.curve[-1].seen_length = self._seen_length()
         self.model.train()
         self.checkpointer.save_checkpoint(self.model, self.optimizers, "saving")
         if self.rank == 0:
@@ -96,6 +119,17 @@ class Session(Trainer):  # type: ignore[misc]
             for old in self._folder.glob("[0-9]*"):
                 if old not in (self._folder / number, best_folder(self._folder, learning)):
                     shutil.rmtree(old)
+
+    def _seen_length(self) -> float:
+        """On batches that it has learned from, which tells a lack of examples from other faults."""
+        unseen: Any = self.val_loader
+        self.val_loader: Any = _Batches(
+            self.train_loader, min(len(self.train_loader), _SEEN_BATCHES)
+        )
+        try:
+            return _point(self.val_epoch(0), self._learning).accepted_length
+        finally:
+            self.val_loader = unseen
 
 
 def latest(checkpoints: Path) -> Learning | None:
