@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 
+import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.engine.arg_utils import EngineArgs
@@ -24,5 +25,6 @@ def loaded(target, method, head, is_first):
 
 
 if __name__ == "__main__":
+    torch.accelerator.empty_cache = lambda: None  # As its CPU worker has it.
     cases = json.load(sys.stdin)
     print(json.dumps([loaded(*case, number == 0) for number, case in enumerate(cases)]))

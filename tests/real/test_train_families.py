@@ -14,6 +14,7 @@ from tests.tiny.store import write
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
+MLP = [f"{name}_proj.weight" for name in ("gate", "up", "down")]
 HOUSE = """from transformers import Qwen3Config
 
 class HouseConfig(Qwen3Config):
@@ -24,6 +25,7 @@ class HouseConfig(Qwen3Config):
 def first_stage(folder, vllm, **options):
     """The layers that the engine gave, and the scale that the trainer found for its logits."""
     model = MODEL | {"model": str(folder / "target"), "engine": MODEL["engine"] | options}
+    model["env"] = MODEL["env"] | {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
     training = Training(folder, model, "--max-tokens", 3, vllm=vllm)
     work = training.out / "work"
     training.interrupt(lambda: len(list(work.glob("samples/*.safetensors"))) > 20)
@@ -35,17 +37,29 @@ def first_stage(folder, vllm, **options):
 
 @pytest.mark.latest_only
 def test_a_norm_that_multiplies_by_one_plus_its_weight(tmp_path, vllm):
-    """Qwen3-Next's, with attention in every layer: its recurrent ones need Triton."""
+    """Qwen3-Next's, with attention in every layer: few CPUs can run its recurrent ones."""
     layer = weights.qwen3_layer()
     layer["self_attn.q_proj.weight"] = np.zeros((2 * weights.HIDDEN, weights.HIDDEN))  # And a gate.
     tensors = models.decoder(layer, models.LAYERS, weights.head()) | {NORM: np.zeros(128)}
-    kinds = {"layer_types": ["full_attention"] * models.LAYERS, "num_experts": 0}
+    # vLLM wants one layer of experts at least.
+    idle = {name: tensors.pop(f"model.layers.7.mlp.{name}") for name in MLP}
+    experts = weights.under("experts.0", idle) | weights.under("experts.1", idle)
+    gates = {"gate.weight": np.zeros((2, 128)), "shared_expert_gate.weight": np.zeros((1, 128))}
+    tensors |= weights.under(
+        "model.layers.7.mlp", experts | gates | weights.under("shared_expert", idle)
+    )
+    settings = {"layer_types": ["full_attention"] * 8, "decoder_sparse_step": 8, "num_experts": 2}
+    settings |= {
+        "num_experts_per_tok": 1,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 64,
+    }
     write(
         tmp_path / "target",
-        models.config("Qwen3NextForCausalLM", "qwen3_next", 8, **kinds),
+        models.config("Qwen3NextForCausalLM", "qwen3_next", 8, **settings),
         tensors,
     )
-    layers, scale = first_stage(tmp_path, vllm)
+    layers, scale = first_stage(tmp_path, vllm, dtype="bfloat16")
     assert np.allclose(layers[NORM], 1, atol=0.01) and scale == pytest.approx(1, abs=0.02)
 
 

@@ -122,7 +122,11 @@ class Client:
 
     async def room(self, body: Body) -> int:
         """The tokens that the context has left after this prompt."""
-        answer = await self._json("POST", "/tokenize", {k: body[k] for k in _PROMPT if k in body})
+        prompt = {key: body[key] for key in _PROMPT if key in body}
+        if effort := body.get("reasoning_effort"):  # That route has no field for it.
+            own = prompt.get("chat_template_kwargs") or {}
+            prompt["chat_template_kwargs"] = {"reasoning_effort": effort} | own
+        answer = await self._json("POST", "/tokenize", prompt)
         return int(answer["max_model_len"] - answer["count"])
 
     async def spell(self, tokens: list[int]) -> str:
