@@ -5,7 +5,7 @@ export PYTHON ?= python3
 # One queue of files, the longest first. Tests in one file share engines.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup run rigs test test-all test-gpu test-slow test-latest test-package test-deploy lint bench bench-auto bench-lookup bench-tenants bench-train soak fuzz facts
+.PHONY: setup run rigs test test-all test-gpu test-slow test-latest test-package test-deploy lint bench bench-auto bench-lookup bench-tenants bench-train bench-learn soak fuzz facts
 
 setup: .venv/installed
 
@@ -78,6 +78,10 @@ bench-auto: setup
 
 bench-train: setup
 	$(BIN)/python -m benchmarks.train $(ARGS)
+
+bench-learn: $(HEAD)
+	$(BIN)/python -m benchmarks.trial
+	$(BIN)/python -m benchmarks.learn $(HEAD) $(ARGS)
 
 soak: setup
 ifneq ($(ARGS),changes)

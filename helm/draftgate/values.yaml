@@ -54,6 +54,7 @@ data:
 # Runs on GPUs of its own, and again whenever its pod or its model's settings change.
 job:
   enabled: false
+  schedule: ""              # such as "0 */6 * * *": a CronJob that publishes to the drafter's `updates`
   command: train            # or tune
   model: ""                 # where there are several
   prompts: ""               # default: the model's capture folder

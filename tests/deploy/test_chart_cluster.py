@@ -110,6 +110,10 @@ def test_a_release_with_every_option_installs_upgrades_and_leaves_only_its_data(
     assert present() == set(single) - {"ingress", "job"}
     assert len(cluster.call("GET", paths["job"].rpartition("/")[0])["items"]) == 1
 
+    cluster.helm("serving", "upgrade", "llm", CHART, "--set=job.schedule=@daily", values=FLEET)
+    scheduled = render(FLEET | {"job": FLEET["job"] | {"schedule": "@daily"}})["job"]
+    cluster.call("PATCH", f"{path_of(cluster, scheduled)}?fieldValidation=Strict", scheduled)
+
     cluster.helm("serving", "upgrade", "llm", CHART, values=SEVERAL_NODES)
     assert present() == {*several, "data"}
     for name in ("leaderworkerset", "inferencepool"):

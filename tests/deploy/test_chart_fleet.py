@@ -259,3 +259,36 @@ def test_the_examples_are_valid_configs(tmp_path, example, gpus):
     pod = pod_of(manifests) if "deployment" in manifests else templates(manifests)[1]["spec"]
     limits = values.get("resources", {}).get("limits", {}) | {"amd.com/gpu": gpus}
     assert pod["containers"][0]["resources"]["limits"] == limits
+
+
+LEARNING = MINIMAL | yaml.safe_load((CHART / "examples/learning.yaml").read_text())
+
+
+@pytest.mark.parametrize(
+    ("drafters", "folder"),
+    [
+        ({"drafter": {"model": "a/b", "updates": "/data/own"}}, "/data/own"),
+        (
+            {
+                "drafter": "b",
+                "drafters": {n: {"model": "a/b", "updates": f"/data/{n}"} for n in "ab"},
+            },
+            "/data/b",
+        ),
+        ({"drafter": "ngram"}, "/data/run-1"),
+    ],
+)
+def test_a_scheduled_job_publishes_where_the_drafter_looks(drafters, folder):
+    values = LEARNING | {"models": {"qwen": LEARNING["models"]["qwen"] | drafters}}
+    job = render(values)["job"]
+    assert (job["kind"], job["spec"]["concurrencyPolicy"]) == ("CronJob", "Forbid")
+    [container] = job["spec"]["jobTemplate"]["spec"]["template"]["spec"]["containers"]
+    assert " ".join(container["args"]).endswith(f"/data/traffic --publish {folder} --minutes 30")
+
+
+def test_revisions_need_a_volume_and_a_schedule_needs_train():
+    lost = {"m": {"model": "a/b", "drafter": {"model": "a/c", "updates": "/tmp/r"}}}
+    with pytest.raises(Failed, match="is /tmp/r, which is on no volume"):
+        render(MINIMAL | {"models": lost})
+    with pytest.raises(Failed, match="schedule repeats `train`"):
+        render(LEARNING | {"job": LEARNING["job"] | {"command": "tune"}})

@@ -7,6 +7,7 @@ from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.cog.plugins import register_default_plugins
 from grafana_foundation_sdk.models.dashboard import Dashboard
 
+from draftgate.cli.train import _parser
 from draftgate.config.schema import Config
 
 from .dashboard import DASHBOARD
@@ -78,3 +79,17 @@ def test_grafanas_own_models_know_every_field_of_the_dashboard():
     register_default_plugins()
     kept = json.loads(JSONEncoder().encode(Dashboard.from_json(DASHBOARD)))
     assert leaves(DASHBOARD) - leaves(kept) == set()
+
+
+def test_the_learning_file_trains_on_what_its_server_captures_and_publishes_where_it_looks():
+    command = [str(word).replace("compose.yaml", "compose.learning.yaml") for word in COMPOSE]
+    services = json.loads(run(*command, env={"RENDER_GID": "993"}))["services"]
+    server, trainer = services["draftgate"], services["trainer"]
+    [model] = Config.model_validate(mounted(server, server["command"][1])).models.values()
+    args = _parser().parse_args(trainer["command"][1:])
+    assert (str(args.prompts), str(args.publish)) == (
+        model.capture.dir,
+        model.drafters[model.drafter].updates,
+    )
+    assert args.every and server["volumes"] == trainer["volumes"]
+    assert len({each["environment"]["HIP_VISIBLE_DEVICES"] for each in (server, trainer)}) == 2

@@ -12,8 +12,11 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
+from draftgate.drafters.revisions.folder import RevisionFolder
+from draftgate.drafters.revisions.state import Event
 from tests import tiny
 from tests.harness import Metrics, environment
+from tests.tiny.revisions import publish
 
 from .dashboard import VARIABLES, fill, queries
 from .tools import (
@@ -78,9 +81,15 @@ def probes(http, container):
 @pytest.fixture(scope="module")
 def pod(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pod")
-    models = {"tiny": tiny.FIVE["eagle3"].model()}
+    publish(revisions := folder / "revisions", "1")
+    with RevisionFolder(revisions).changing() as state:
+        state.note(Event(revision="1", result="kept", against="base", old_accepted=1), "1", "1")
+        state.serving = "1"
+    models = {"tiny": tiny.FIVE["eagle3"].model(updates=str(revisions))}
     server = {"port": free_port(), "log_dir": str(folder)}
     values = {"accelerator": "cpu", "models": models, "server": server}
+    mount = {"name": "revisions", "mountPath": str(revisions)}
+    values["volumeMounts"] = [*EVERYTHING.get("volumeMounts", []), mount]
     manifests = render(EVERYTHING | values | {"tenants": {"outsider": {"models": []}}})
     container = container_of(manifests)
     for name, text in manifests["configmap"]["data"].items():

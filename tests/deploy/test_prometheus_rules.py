@@ -127,6 +127,12 @@ FIRING = {
         POD,
         "qwen on a dropped its drafter and serves without one.",
     ),
+    "RevisionsFailing: the third load": (
+        [gauge("revision_failing_loads", "1x4 2x4 3x10")],
+        17,
+        POD,
+        "qwen on a keeps failing to load new revisions of its head.",
+    ),
     "GatewayDown: refuses": (
         scrape("1x4 0x10"),
         11,

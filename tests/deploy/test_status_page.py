@@ -263,3 +263,26 @@ def test_all_text_has_the_contrast_that_wcag_aa_asks(page, scheme):
         assert (luminance(background) < luminance(colour)) == (scheme == "dark")
         darker, lighter = sorted([luminance(background), luminance(colour)])
         assert (lighter + 0.05) / (darker + 0.05) >= 4.5, text
+
+
+def test_the_page_shows_the_revision_its_age_and_each_trial(page):
+    scores = {"old_accepted": 1.5, "new_accepted": 0.25}
+    trial = {"revision": "r3", "old_accepted": None, "waiting": "there is too little traffic"}
+    history = [
+        {"time": 9, "revision": name, "result": "worse", **scores} for name in ("r2", MARKUP)
+    ]
+    updates = {
+        "revision": "r1",
+        "age_seconds": 7300,
+        "pinned": True,
+        "trial": trial,
+        "history": history,
+    }
+    Gateway([model(updates=updates)]).open(page)
+    for words in (
+        "r1, 2 h old, pinned",
+        "r3. It waits: there is too little traffic",
+        "r2 dropped as worse, with 0.25 accepted tokens a step against 1.50",
+        f"{MARKUP} dropped",
+    ):
+        expect(page.locator("article .facts")).to_contain_text(words)

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-ENGINE_STARTS = 120
+ENGINE_STARTS = 130
 """The budget of a whole run. Before raising it, see whether a test can share an engine.
 
 It has a few to spare, since `tune` and `train` start one more where a drafter happens to win.

@@ -8,6 +8,7 @@ from draftgate.config.vllm.versions import NAMES, since
 ALL, V032, LATER = NAMES, ("0.32",), since("0.35")
 SCHED, CORE, V2 = "v1.core.sched", "v1.core", "v1.worker.gpu"
 PROCESSORS = "v1.sample.logits_processor"
+LINEAR = "model_executor.layers.linear"
 ANTHROPIC = "entrypoints.anthropic.serving"
 EXAMPLE = "distributed.kv_transfer.kv_connector.v1.example_hidden_states_connector"
 
@@ -298,6 +299,14 @@ ROWS = [
     ("config:ParallelConfig", "worker_extension_cls data_parallel_index", ALL),
     ("distributed", "get_tensor_model_parallel_rank tensor_model_parallel_all_gather", ALL),
     ("model_executor.layers.vocab_parallel_embedding:ParallelLMHead", "quant_method tp_size", ALL),
+    # Revisions of a head
+    ("v1.engine.core:EngineCore", "collective_rpc is_sleeping", ALL),
+    (f"{CORE}.block_pool:BlockPool", "num_gpu_blocks", ALL),
+    (f"{V2}.model_runner:GPUModelRunner", "get_draft_model get_model", ALL),
+    ("v1.worker.gpu_model_runner:GPUModelRunner", "get_draft_model get_model", V032),
+    (f"{LINEAR}:UnquantizedLinearMethod", "create_weights process_weights_after_loading", ALL),
+    (f"{LINEAR}:RowParallelLinear", "output_partition_sizes update_param_tp_status", ALL),
+    ("model_executor.models.qwen3_dflash:DFlashQwen3ForCausalLM", "_read_mask_embedding", ALL),
     # Replay
     ("entrypoints.launchers.render.app_state", "init_render_app_state", ALL),
     (f"{ANTHROPIC}:AnthropicServingMessages", "_should_merge_inline_system", ALL),

@@ -11,7 +11,8 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 
 
-def loaded(target, method, head, is_first):
+def load(target, method, head, is_first):
+    torch.accelerator.empty_cache = lambda: None  # As its CPU worker has it.
     drafter = {"method": method, "model": head, "num_speculative_tokens": 3}
     options = {"dtype": "float32", "enforce_eager": True, "max_model_len": 256}
     config = EngineArgs(target, speculative_config=drafter, **options).create_engine_config()
@@ -21,10 +22,10 @@ def loaded(target, method, head, is_first):
             initialize_model_parallel(1, 1)
         draft = config.speculative_config.draft_model_config
         assert not draft.uses_mrope
-        return type(get_model(vllm_config=config, model_config=draft)).__name__
+        return config, get_model(vllm_config=config, model_config=draft)
 
 
 if __name__ == "__main__":
-    torch.accelerator.empty_cache = lambda: None  # As its CPU worker has it.
     cases = json.load(sys.stdin)
-    print(json.dumps([loaded(*case, number == 0) for number, case in enumerate(cases)]))
+    heads = (load(*case, number == 0)[1] for number, case in enumerate(cases))
+    print(json.dumps([type(head).__name__ for head in heads]))

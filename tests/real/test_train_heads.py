@@ -66,6 +66,13 @@ def with_useless_output_layer(config, tensors):
     tensors["lm_head.weight"] = torch.tensor(weights.head("useless")).float()
 
 
+def with_the_wrong_tokens(config, tensors):
+    """As speculators makes them: rows of the target's output layer, and its embeddings."""
+    config["draft_vocab_size"], tokens = 30, torch.arange(80, 110)
+    tensors |= {"d2t": tokens - torch.arange(30), "lm_head.weight": LAYERS[OUTPUT][tokens]}
+    tensors["embed_tokens.weight"] = LAYERS[EMBEDDINGS].clone()
+
+
 def with_a_gate(config, tensors):
     tensors["layers.0.self_attn.g_proj.weight"] = torch.ones(2, 128)
 
@@ -140,6 +147,9 @@ def trained(tmp_path_factory):
         start = changed(folder / f"given {name}", kind, change)
         job = job_for(folder / name, TARGET, start=start, samples=samples, layers=folder)
         cases[name] = ("train", job.model_dump())
+    start = changed(folder / "given narrow", "eagle3", with_the_wrong_tokens)
+    job = job_for(folder / "revision", TARGET, start=start, samples=samples, layers=folder)
+    cases["revision"] = ("train", job.model_dump() | {"is_revision": True})
     for family, config in NARROWED.items():
         target = configured(folder / family, config)
         for method in METHODS:
@@ -165,6 +175,15 @@ def test_a_head_comes_back_in_its_own_format(trained, name):
     assert before.keys() == after.keys() and all(torch.equal(before[k], kept[k]) for k in before)
     for key, tensor in before.items():  # One step moves it little.
         torch.testing.assert_close(after[key], tensor, atol=0.01, rtol=0.01)
+
+
+def test_a_revisions_vocabulary_follows_the_traffic_at_the_same_size(trained):
+    tensors = tensors_of(trained.folder / "revision/head")
+    tokens = tensors["d2t"] + torch.arange(30)
+    assert tokens.tolist() == [80, 81, 82, 83, *LETTERS.tolist()]
+    assert torch.equal(tensors["lm_head.weight"], LAYERS[OUTPUT][tokens])
+    assert "embed_tokens.weight" not in tensors
+    assert trained.found["revision"]["curve"][0]["positions"][0] > 0.95
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -263,7 +263,9 @@ def test_a_head_that_vllm_accepts_less_than_the_given_one_is_not_delivered(
         for measurement in each.measurements:
             measurement.counters = Counters(drafts=100, draft_tokens=300, accepted_tokens=count)
     monkeypatch.setattr(Pipeline, "_judge", lambda *_: concluded(run_of(*arms)))
-    args = Namespace(minutes=1, passes=1, raw=True, temperature=0, max_tokens=9, max_disk_gb=None)
+    args = Namespace(
+        minutes=1, passes=1, raw=True, temperature=0, max_tokens=9, max_disk_gb=None, publish=None
+    )
     config = Config(models={"m": Model(model=TARGET)})
     results = Pipeline(args, config, EIGHT_B, record, workspace).run(Split([], [], 0))
     assert (workspace.drafter / "model.safetensors").read_text() == delivered

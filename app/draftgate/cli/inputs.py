@@ -8,6 +8,7 @@ from draftgate.config.schema import only_model
 from draftgate.drafters.resolved import resolve_config
 from draftgate.errors import ConfigError
 from draftgate.measuring.progress import say
+from draftgate.prompts.captured import Audience
 from draftgate.prompts.sample import SAMPLE_SIZE, Sample, audience_of, load_sample
 
 
@@ -24,11 +25,12 @@ class Inputs:
         self.resolved = resolve_config(config)
         self.subject = self.resolved.models[name]
 
+    @property
+    def audience(self) -> Audience:
+        return audience_of(self.subject.name, self.subject.model, takes_others=not self._was_picked)
+
     def read(self, size: int = SAMPLE_SIZE) -> Sample:
-        audience = audience_of(
-            self.subject.name, self.subject.model, takes_others=not self._was_picked
-        )
-        return load_sample(self._args.prompts, audience, size, self._args.encoding)
+        return load_sample(self._args.prompts, self.audience, size, self._args.encoding)
 
     def present(self, sample: Sample) -> None:
         for line in filter(None, (sample.summary, *sample.notes, sample.shortfall)):

@@ -3,13 +3,13 @@
 import argparse
 from pathlib import Path
 
-from draftgate.capture.records import Owner
-from draftgate.capture.uses import Use, note_use
 from draftgate.cli import arguments
 from draftgate.cli.inputs import Inputs
-from draftgate.cli.user_config import read_user_config
-from draftgate.config.dump import digest
+from draftgate.cli.user_config import UserConfig, read_user_config
+from draftgate.config import fields
+from draftgate.config.dump import digest, to_yaml
 from draftgate.config.fields import method_name
+from draftgate.errors import ConfigError
 from draftgate.host import installed
 from draftgate.measuring.progress import printable, say
 from draftgate.prompts.captured import is_captured
@@ -18,25 +18,34 @@ from draftgate.training.collecting import ANSWER_TOKENS, ON_CPU, ON_GPU
 from draftgate.training.head_spec import METHODS, HeadSpec, plan_head
 from draftgate.training.pipeline import Pipeline
 from draftgate.training.report import render_training
+from draftgate.training.rounds import Rounds
 from draftgate.training.split import Split, split
+from draftgate.training.traffic import MOST_PROMPTS, note_head
 from draftgate.training.workspace import DEFAULT_CAP, DRAFTER, Record, Workspace
 from draftgate.tuning import options
-from draftgate.tuning.folder import CONFIG, REPORT, open_folder
+from draftgate.tuning.folder import CONFIG, REPORT, Folder, open_folder
 from draftgate.tuning.options import number
 from draftgate.tuning.ranking import disqualification
 from draftgate.tuning.report.terminal import tune_table
 from draftgate.tuning.run import winning_config
 
-_MOST_PROMPTS = 200_000
-
 
 def run(argv: list[str]) -> int:
     args, loaded = arguments.parse(_parser(), argv)
+    if not (args.out or args.publish):
+        raise ConfigError(
+            "give --out DIR for one run, or --publish DIR for a revision that servers try"
+        )
+    if args.every and not args.publish:
+        raise ConfigError("--every repeats rounds that publish. Add --publish DIR")
     installed.require_vllm()
     inputs = Inputs(args, loaded)
     resolved, subject = inputs.resolved, inputs.subject
     user = read_user_config(_parser(), argv, resolved.config)
     spec = plan_head(subject.name, subject.model, args.method, args.start)
+    if args.publish:
+        _publish(args, inputs, user)
+        return 0
     with open_folder(args.out) as folder:
         workspace = Workspace(folder)
         record, prompts = _begin_or_resume(args, inputs, spec, workspace)
@@ -65,7 +74,7 @@ def _begin_or_resume(
     subject = inputs.subject
     # Captured traffic keeps growing, so it is known by its place, and read only once.
     growing = is_captured(args.prompts)
-    sample = None if growing else inputs.read(_MOST_PROMPTS)
+    sample = None if growing else inputs.read(MOST_PROMPTS)
     identity = {
         "the model": [subject.model.model, subject.model.engine.get("revision")],
         "the prompts": sample.digest if sample else args.prompts.resolve(),
@@ -77,7 +86,7 @@ def _begin_or_resume(
     if kept := workspace.earlier(record):
         say("Resuming, with the prompts that the run began with.")
         return kept, workspace.prompts()
-    inputs.present(sample := sample or inputs.read(_MOST_PROMPTS))
+    inputs.present(sample := sample or inputs.read(MOST_PROMPTS))
     prompts = split(sample.prompts, sample.shortfall)
     workspace.cap(spec, args.max_disk_gb)
     record.aside, record.prompts = len(prompts.aside), len(prompts.training)
@@ -85,18 +94,29 @@ def _begin_or_resume(
     say(f"{record.prompts:,} prompts to train on, and {record.aside} set aside for judging.")
     workspace.begin(record, prompts)
     if growing:
-        _note_use(args, sample.owners, workspace)
+        note_head(args.prompts, workspace.drafter, args.start, sample.owners)
     return record, prompts
 
 
-def _note_use(args: argparse.Namespace, owners: frozenset[Owner], workspace: Workspace) -> None:
-    """So that `forget` can name this head."""
-    folder = args.prompts if args.prompts.is_dir() else args.prompts.parent
-    start = args.start and str(Path(args.start).resolve())
+def _publish(args: argparse.Namespace, inputs: Inputs, user: UserConfig) -> None:
+    rounds = Rounds(args, inputs.resolved, inputs.audience)
+
+    def write_config() -> None:
+        if not rounds.watcher and not (rounds.folder.path / CONFIG).exists():
+            text = to_yaml(rounds.serving_config(user.config))
+            Folder(rounds.folder.path).write(CONFIG, text, private=user.private)
+            say(f"To serve the head and its revisions: {user.serve_command}")
+
+    if args.every:
+        rounds.repeat(args.every, write_config)
+    rounds.run_one(write_config)
+
+
+def _duration(text: str) -> float:
     try:
-        note_use(folder, Use(str(workspace.drafter.resolve()), start, list(owners)))
-    except OSError as error:
-        say(f"`forget` will not know of this head: {folder} cannot be written ({error.strerror}).")
+        return float(fields.duration(text))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _head(text: str) -> str:
@@ -116,10 +136,17 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--out",
         type=options.path,
-        required=True,
         metavar="DIR",
-        help=f"Where {DRAFTER}/, {CONFIG} and {REPORT} go.",
+        help=f"Where {DRAFTER}/, {CONFIG} and {REPORT} go. With --publish, only working files.",
     )
+    add(
+        "--publish",
+        type=options.path,
+        metavar="DIR",
+        help="Continue the head that serves on the new traffic, and add a revision to this "
+        "folder: a drafter's `updates`. The servers judge it.",
+    )
+    add("--every", type=_duration, metavar="DURATION", help="Repeat that, such as every 6h.")
     options.add_shared_flags(parser, prompts_required=True)
     add("--method", type=method_name, choices=METHODS, help="Default: eagle3, or that of --from.")
     add("--from", dest="start", type=_head, metavar="HEAD", help="A head to continue.")

@@ -30,15 +30,15 @@ def read_user_config(
     # Without this host's variables: the image's listen address must not travel with the file.
     args, loaded = arguments.parse(parser, argv, environ={})
     file = args.config.expanduser() if args.config else None
-    if file and file.resolve() == (args.out / CONFIG).resolve():
+    written = (getattr(args, "publish", None) or args.out) / CONFIG
+    # With --publish it is the config that an earlier round wrote, and none writes it again.
+    if file and file.resolve() == written.resolve() and not getattr(args, "publish", None):
         raise ConfigError(f"--out would overwrite your config, {file}. Choose another")
     models = {name: _as_given(m, loaded.config.models[name]) for name, m in config.models.items()}
     config = config.model_copy(update={"server": loaded.config.server, "models": models})
     user = _with_other_models(config, file)
     private = holds_secret(user) or (file is not None and not file.stat().st_mode & stat.S_IROTH)
-    return UserConfig(
-        user, private, f"draftgate serve --config {shlex.quote(str(args.out / CONFIG))}"
-    )
+    return UserConfig(user, private, f"draftgate serve --config {shlex.quote(str(written))}")
 
 
 def _as_given(measured: Model, given: Model) -> Model:

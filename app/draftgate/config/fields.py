@@ -125,7 +125,7 @@ def tenant_name(name: str) -> str:
     return name
 
 
-def _duration(value: Any) -> Any:
+def duration(value: Any) -> Any:
     found = re.fullmatch(r"(\d+(?:\.\d+)?) *([a-z]*)", str(value).strip().lower())
     if not found or found[2] not in _SECONDS or not float(found[1]):
         raise ValueError(f"{value!r} is no duration: give seconds, or such as 90m, 12h or 30d")
@@ -211,8 +211,9 @@ def _access_log(value: Any) -> Any:
 Name = Annotated[str, AfterValidator(_name)]
 Checkpoint = Annotated[str, AfterValidator(_checkpoint)]
 Folder = Checkpoint
+OptionalFolder = Annotated[Folder | None, BeforeValidator(lambda v: None if is_off(v) else v)]
 TenantName = Annotated[str, AfterValidator(tenant_name)]
-Duration = Annotated[float | None, BeforeValidator(lambda v: None if is_off(v) else _duration(v))]
+Duration = Annotated[float | None, BeforeValidator(lambda v: None if is_off(v) else duration(v))]
 OptionalPath = Annotated[str | None, BeforeValidator(lambda v: None if is_off(v) else v)]
 Method = Annotated[Name, AfterValidator(method_name)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_listed)]

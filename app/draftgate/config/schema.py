@@ -163,6 +163,8 @@ class Drafter(Section):
     """Draft from the request's own text where it matches. By default only under `auto`."""
     lookup_length: Annotated[int, Field(ge=0, le=fields.MAX_LENGTH)] | None = None
     """A length beyond the candidates that `auto` may use for a lookup; 0 for none."""
+    updates: fields.OptionalFolder = None
+    """A folder of revisions of the head, which are tried on live traffic and kept if better."""
     engine: fields.Options = {}
     """Engine options laid over the model's."""
     env: fields.Environment = {}

@@ -24,6 +24,7 @@ from draftgate.drafters.source import Resolution, open_target
 from draftgate.messages.launch import Speculation
 from draftgate.speculation.setting import AUTO
 
+UPDATABLE = ("eagle3", "dflash")
 _NGRAM_WINDOW = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
 
 
@@ -62,6 +63,8 @@ def plan_drafter(name: str, model: Model, drafter: str, cache: CheckpointCache) 
             check_fit(pair, report)
     if draft and draft is not resolved.target:
         _check_encoding(draft, report)
+    if declared.updates and method not in (*UPDATABLE, UNKNOWN):
+        report.error(f"`updates` is for {' and '.join(UPDATABLE)} heads, not {method}. Remove it.")
     check_settings(resolved, model.model, report)
     check_options(declared.engine, vllm, report)
     check_agreement(resolved, vllm, report)
@@ -99,6 +102,7 @@ def plan_drafter(name: str, model: Model, drafter: str, cache: CheckpointCache) 
         lookup=lookup.wanted,
         lookup_length=lookup.length,
         no_copies=lookup.no_copies,
+        updates=declared.updates,
     )
     return Plan(
         speculation if resolved.runnable else None,

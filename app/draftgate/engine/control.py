@@ -27,6 +27,7 @@ from draftgate.messages.launch import (
     LengthState,
 )
 from draftgate.messages.responses import RESPONSES_ROUTE, Record
+from draftgate.messages.updates import HEAD_ROUTE, HeadOrder, HeadReport
 from draftgate.polling import Polled
 
 # EngineCore answers only between steps.
@@ -88,6 +89,10 @@ async def control_routes(
             return JSONResponse({"error": {"message": str(error)}}, 409)
         await scheduler.refresh(60)
         return Response(status_code=204)
+
+    @router.post(HEAD_ROUTE)
+    async def order_head(order: HeadOrder) -> HeadReport:
+        return await lengths.order_head(order)
 
     return router
 

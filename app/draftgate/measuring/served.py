@@ -13,7 +13,8 @@ from urllib.parse import quote
 import httpx
 
 from draftgate.config.dump import to_yaml
-from draftgate.config.schema import Config, Server, only_model
+from draftgate.config.schema import Config, Model, Server, only_model
+from draftgate.drafters.revisions.folder import RevisionFolder
 from draftgate.errors import DraftgateError
 from draftgate.host import installed
 from draftgate.measuring.client import Client, connect
@@ -32,8 +33,7 @@ class GatewayProcess:
     def __init__(self, config: Config, log_path: Path) -> None:
         logs = {"access_log": "off", "engine_log": "file", "log_dir": config.server.log_dir}
         server = Server.model_validate({"port": 0, "shutdown_timeout": 0, **logs})
-        # Our own requests are no traffic to learn from.
-        models = {name: m.model_copy(update={"capture": None}) for name, m in config.models.items()}
+        models = {name: _without_learning(model) for name, model in config.models.items()}
         self._config = config.model_copy(update={"server": server, "models": models})
         self._log = log_path
         self.admin_key = secrets.token_urlsafe()
@@ -87,6 +87,17 @@ class GatewayProcess:
 
     def _read_log(self) -> str:
         return self._log.read_text(encoding="utf-8", errors="replace")
+
+
+def _without_learning(model: Model) -> Model:
+    """Our own requests are no traffic to learn from or to judge by. The kept revision serves."""
+    drafters = dict(model.drafters)
+    for name, drafter in model.drafters.items():
+        if drafter.updates:
+            kept = RevisionFolder(drafter.updates).kept()
+            own = {"model": str(kept)} if kept else {}
+            drafters[name] = drafter.model_copy(update=own | {"updates": None})
+    return model.model_copy(update={"capture": None, "drafters": drafters})
 
 
 def log_path(folder: Path, drafter: str) -> Path:

@@ -46,6 +46,8 @@ class Speculation(Message):
     """How far a lookup may draft, if that is beyond the candidates."""
     no_copies: str | None = None
     """Why neither a lookup nor a prediction may replace this drafter's drafts."""
+    updates: str | None = None
+    """The folder of the head's revisions."""
 
     @property
     def setting(self) -> Setting:

@@ -87,6 +87,8 @@ class LengthSettings(Message):
     """A length beyond the candidates, for copies alone."""
     no_copies: str | None = None
     """Why no draft may be replaced, even by a prediction."""
+    updates: bool = False
+    """Whether the head may get new weights."""
 
     @property
     def lengths(self) -> tuple[int, ...]:

@@ -54,6 +54,8 @@ class Job(BaseModel):
     devices: list[int] | None
     seconds: float
     passes: int | None = None
+    is_revision: bool = False
+    """Whether it is one of a series, whose vocabulary follows the traffic."""
     plain_kernels: bool = False
     """On a GPU, PyTorch's own in place of those that Triton compiles."""
     samples: str

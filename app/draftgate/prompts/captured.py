@@ -4,7 +4,7 @@ import json
 import random
 import tempfile
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,10 @@ _CUT_OFF = "cut off or damaged"
 _COMPLETION_TOKENS = 16  # The API's default.
 
 
+class TooFew(ConfigError):
+    """More traffic would mend it."""
+
+
 @dataclass(frozen=True)
 class Audience:
     """The model that the requests are replayed on."""
@@ -43,6 +47,8 @@ class Audience:
     model: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     """With `model`, what decides how vLLM turns another API's request into a chat."""
+    scratch: Path | None = None
+    """Where users' text may lie for a moment. By default the temporary folder."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,8 @@ class Traffic:
     prompts: list[Prompt]
     notes: list[str]
     owners: frozenset[Owner]
+    latest: float = 0
+    """The time of the last of the `total`."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,8 @@ class _Record:
     route: str
     body: dict[str, Any]
     owner: Owner | None
+    time: float
+    """0 in format 1."""
 
 
 def is_captured(path: Path) -> bool:
@@ -71,13 +81,23 @@ def is_captured(path: Path) -> bool:
         return path.is_dir()
 
 
-def load_traffic(path: Path, audience: Audience, limit: int) -> Traffic:
-    """A seeded draw of up to `limit` records, which is all that is held in memory."""
+def load_traffic(
+    path: Path,
+    audience: Audience,
+    limit: int,
+    when: Callable[[float], bool] = lambda _: True,
+    seed: float = 0,
+) -> Traffic:
+    """A seeded draw of up to `limit` records from those times. No more are held in memory."""
     skipped: Counter[str] = Counter()
     counts: Counter[str] = Counter()
     pools: dict[str, list[_Record]] = defaultdict(list)
-    dice = random.Random(0)
+    dice, latest = random.Random(seed), defaultdict[str, float](float)
     for record in _records(path, skipped):
+        counts[record.served_model] += 0
+        if not when(record.time):
+            continue
+        latest[record.served_model] = max(latest[record.served_model], record.time)
         counts[record.served_model] += 1
         if len(pool := pools[record.served_model]) < limit:
             pool.append(record)
@@ -92,13 +112,17 @@ def load_traffic(path: Path, audience: Audience, limit: int) -> Traffic:
         except ValueError as reason:
             skipped[str(reason)] += 1
             unusable += 1
+    if not drawn:
+        raise TooFew(". ".join(filter(None, [f"{path} holds no new requests", shortfall(path)])))
     if not prompts:
-        raise ConfigError(f"no request in {path} can be replayed: {reasons(skipped)}")
+        raise TooFew(f"no request in {path} can be replayed: {reasons(skipped)}")
     notes = [f"Skipped {skipped.total()} of the captured records: {reasons(skipped)}."]
     if audience.names and model not in audience.names:
         notes.append(f"These requests were captured for another model, {model}.")
     owners = frozenset(record.owner for record in drawn if record.owner)
-    return Traffic(counts[model] - unusable, prompts[:limit], notes[not skipped :], owners)
+    return Traffic(
+        counts[model] - unusable, prompts[:limit], notes[not skipped :], owners, latest[model]
+    )
 
 
 def shortfall(path: Path) -> str:
@@ -155,6 +179,7 @@ def _record(place: str, line: bytes) -> _Record:
         data["url"],
         data["body"],
         head.owner if head else None,
+        head.time if head else 0,
     )
 
 
@@ -163,7 +188,7 @@ def _choose_model(path: Path, found: list[str], audience: Audience, skipped: Cou
     if not found:
         but = f" (skipped: {reasons(skipped)})" if skipped else ""
         advice = shortfall(path) or "Serve with --capture-dir and send some, or name a prompt file"
-        raise ConfigError(f"{path} holds no captured requests{but}. {advice}")
+        raise TooFew(f"{path} holds no captured requests{but}. {advice}")
     if own := [name for name in audience.names if name in found]:
         return own[0]
     if len(found) > 1 or not audience.takes_others:
@@ -186,7 +211,7 @@ def as_chats(requests: list[tuple[str, dict[str, Any]]], audience: Audience) -> 
     """Each route and body in vLLM's own chat form, or None where it refuses one."""
     if "PYTHONPATH" not in audience.env:
         installed.require_vllm()
-    with tempfile.TemporaryDirectory(prefix="draftgate-") as folder:
+    with tempfile.TemporaryDirectory(prefix="draftgate-", dir=audience.scratch) as folder:
         source, sink, log = (Path(folder, name) for name in ("in.json", "out.json", "log"))
         source.write_text(json.dumps([requests, audience.model, dict(audience.options)]))
         try:

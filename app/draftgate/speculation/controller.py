@@ -59,6 +59,13 @@ class Controller:
         """The length most likely to beat the current one."""
         return challenger(self._leads) if self._leads else self.current
 
+    def start_afresh(self, length: int) -> None:
+        """For other weights in the drafter. What a step costs stays as it was."""
+        self._acceptance, self._idleness = Acceptance(self.candidates), Idleness()
+        self._leads, self._calm_since = {}, self._steps
+        self.current = self._length = length or self.current
+        self._remaining = OPENING_STEPS
+
     def choose(self, requests: int, may_probe: bool = True) -> int:
         """The length to draft after a step with this many requests."""
         if self._remaining <= 0 or (self._remaining > HOLD and self._has_moved(requests)):

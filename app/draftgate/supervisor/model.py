@@ -70,7 +70,7 @@ class Supervisor:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self._status.warnings, *self.kept.adapters.warnings]
+        return [*self._status.warnings, *self.kept.adapters.warnings, *self.kept.updates.warnings]
 
     @property
     def is_settled(self) -> bool:
@@ -196,6 +196,7 @@ class Supervisor:
             self.gate.in_use,
             self._count,
             self.kept.responses.follow(engine.client),
+            self.kept.updates.follow(),
         )
         self._restarts.started()
         self._open(engine)

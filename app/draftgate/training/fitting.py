@@ -30,6 +30,7 @@ class Fitting:
         seconds: float,
         passes: int | None,
         workspace: Workspace,
+        is_revision: bool = False,
     ) -> None:
         gpus, token = chosen_gpus(model), model.engine.get("hf_token")
         numbers = [gpu for gpu in gpus if isinstance(gpu, int)]
@@ -44,6 +45,7 @@ class Fitting:
             devices=numbers or None,
             seconds=seconds,
             passes=passes,
+            is_revision=is_revision,
             samples=str(workspace.samples),
             folder=str(workspace.trainer),
         )

@@ -3,7 +3,7 @@
 import argparse
 import itertools
 
-from draftgate.config.schema import NONE, Config, Drafter, only_model
+from draftgate.config.schema import NONE, Config, Drafter, Model, only_model
 from draftgate.drafters.resolved import resolve_config
 from draftgate.host import hardware
 from draftgate.measuring.progress import say
@@ -33,31 +33,33 @@ class Pipeline:
         self._scale = ON_GPU if hardware.describe().gpus else ON_CPU
         self._answers = Answers(args, config, spec, workspace, self._scale)
         seconds = 60 * (args.minutes or self._scale.minutes)
-        self._fitting = Fitting(self._model, spec, record.start, seconds, args.passes, workspace)
-        self.head = self._free_name("trained")
+        self._fitting = Fitting(
+            self._model, spec, record.start, seconds, args.passes, workspace, bool(args.publish)
+        )
+        self.head = free_name("trained", self._model)
         """The new drafter's name in the config."""
         own = (name for name, each in self._model.drafters.items() if each.model == record.start)
-        self.given = record.start and next(own, self._free_name("given"))
+        self.given = record.start and next(own, free_name("given", self._model))
         """That of the head that is continued."""
 
-    def _free_name(self, stem: str) -> str:
-        names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
-        return next(name for name in names if name not in self._model.drafters)
-
-    def run(self, prompts: Split) -> Results:
-        record, workspace = self._record, self._workspace
+    def learn(self, prompts: Split) -> None:
+        record, workspace, stages = self._record, self._workspace, 2 if self._args.publish else 3
         if not record.learning and not (record.answered and self._answers.are_checked):
-            say("[1/3] The target answers the prompts")
+            say(f"[1/{stages}] The target answers the prompts")
             self._fitting.rehearse()
             notes = self._answers.collect(prompts.training, self._fitting.check_logits)
             record.notes = list(dict.fromkeys([*record.notes, *notes]))
             record.answered = True
             workspace.save(record)
         if not record.learning:
-            say(f"[2/3] A head for {record.method} learns from the answers")
+            say(f"[2/{stages}] A head for {record.method} learns from the answers")
             record.learning = self._fitting.train(on_gpu=self._scale is ON_GPU)
             workspace.save(record)
         workspace.discard_training_files()
+
+    def run(self, prompts: Split) -> Results:
+        record, workspace = self._record, self._workspace
+        self.learn(prompts)
         say(f"[3/3] The head is measured on the {len(prompts.aside)} prompts set aside")
         results = self._judge(prompts)
         if self.given and workspace.given.exists() and drafts_worse(results, self.head, self.given):
@@ -95,6 +97,11 @@ class Pipeline:
         planned = plan_results(self._args, subject, sample)
         planned.incumbent = None if model.drafter == NONE else model.drafter
         return measure(resolved.config, sample, planned, self._workspace.folder, prompts.training)
+
+
+def free_name(stem: str, model: Model) -> str:
+    names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+    return next(name for name in names if name not in model.drafters)
 
 
 def drafts_worse(results: Results, head: str, given: str) -> bool:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from draftgate.errors import ConfigError
 from draftgate.messages.training import validation_count
+from draftgate.prompts.captured import TooFew
 from draftgate.prompts.records import Prompt, as_messages
 
 FEWEST_PROMPTS = 50
@@ -39,7 +39,7 @@ def split(prompts: list[Prompt], shortfall: str = "") -> Split:
     distinct = list({question(prompt): prompt for prompt in prompts}.values())
     advice = shortfall or "Serve with --capture-dir for longer, or give a larger file"
     if len(distinct) < FEWEST_PROMPTS:
-        raise ConfigError(
+        raise TooFew(
             f"there are {len(distinct)} different prompts, and training needs at least "
             f"{FEWEST_PROMPTS}; a useful head takes thousands. {advice}"
         )
@@ -47,7 +47,7 @@ def split(prompts: list[Prompt], shortfall: str = "") -> Split:
     ranked = sorted(range(len(distinct)), key=lots.__getitem__)
     drawn = sum(lot < _ASIDE_BELOW for lot in lots)
     if not drawn or len(distinct) - drawn < FEWEST_PROMPTS // 2:
-        raise ConfigError(
+        raise TooFew(
             f"the {len(distinct)} prompts are from {len(set(lots))} conversations, which is too "
             f"few to train on some and to judge on others. {advice}"
         )

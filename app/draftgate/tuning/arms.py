@@ -35,7 +35,7 @@ def arm_for(subject: ResolvedModel, drafter: str, lengths: tuple[int, ...] | Non
     arm = Arm(
         name=drafter,
         method=declared.method or "unknown",
-        digest=digest([declared.model_dump(exclude=_unset_lookup(declared)), lengths]),
+        digest=digest([declared.model_dump(exclude=_unset(declared)), lengths]),
         notes=[finding.message for finding in plan.findings if finding.level == "warning"],
     )
     if plan.speculation is None or plan.errors:
@@ -61,9 +61,9 @@ def arm_for(subject: ResolvedModel, drafter: str, lengths: tuple[int, ...] | Non
     return arm
 
 
-def _unset_lookup(declared: Drafter) -> set[str]:
+def _unset(declared: Drafter) -> set[str]:
     """Left out of the digest, so that a folder stays valid for a config that never names them."""
-    return {key for key in ("lookup", "lookup_length") if getattr(declared, key) is None}
+    return {key for key in ("lookup", "lookup_length", "updates") if getattr(declared, key) is None}
 
 
 def option_changes(baseline: Plan, arm: Plan) -> list[OptionChange]:

@@ -134,6 +134,17 @@ groups:
             Read the last error on the status page, and run `draftgate check` on the config. Once it
             is fixed, select the drafter again or restart the gateway.
 
+      # A revision that fails is tried again every five minutes, until a later one has had its trial.
+      - alert: DraftgateRevisionsFailing
+        expr: draftgate_revision_failing_loads{job="draftgate"} >= 3
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model_name }} on {{ $labels.instance }} keeps failing to load new revisions of its head."
+          description: >-
+            The kept revision still serves. Read the reason on the status page, then mend the trainer
+            or the volume, and delete the revisions that fail.
+
       - alert: DraftgateGatewayDown
         expr: up{job="draftgate"} == 0 or absent(up{job="draftgate"})
         for: 5m

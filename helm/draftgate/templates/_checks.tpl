@@ -29,6 +29,9 @@
 {{- with include "draftgate.captureFolder" $model }}
 {{- include "draftgate.requireVolume" (list $ (printf "models.%s.capture" $name) .) }}
 {{- end }}
+{{- range include "draftgate.updateFolders" $model | fromJsonArray }}
+{{- include "draftgate.requireVolume" (list $ (printf "a drafter's `updates` in models.%s" $name) .) }}
+{{- end }}
 {{- end }}
 {{- if include "draftgate.hasJob" $ }}{{ include "draftgate.checkJob" $ }}{{ end }}
 

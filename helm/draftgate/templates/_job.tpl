@@ -1,4 +1,4 @@
-{{/* The Job that runs `tune` or `train`. */}}
+{{/* The Job that runs `tune` or `train`, or the CronJob that runs `train --publish`. */}}
 
 {{/* Empty unless it is enabled. */}}
 {{- define "draftgate.hasJob" -}}
@@ -9,6 +9,19 @@
 {{- define "draftgate.captureFolder" -}}
 {{- $capture := (include "draftgate.snakeKeys" . | fromJson).capture | default "" }}
 {{- kindIs "map" $capture | ternary (include "draftgate.snakeKeys" $capture | fromJson).dir $capture | include "draftgate.path" }}
+{{- end }}
+
+{{/* Takes a model's settings. As a JSON list, its drafters' `updates`, the selected one's first. */}}
+{{- define "draftgate.updateFolders" -}}
+{{- $model := include "draftgate.snakeKeys" . | fromJson }}
+{{- $declared := $model.drafters | default dict }}
+{{- $drafters := list (kindIs "string" $model.drafter | ternary (get $declared (toString $model.drafter)) $model.drafter) }}
+{{- range $declared }}{{ $drafters = append $drafters . }}{{ end }}
+{{- $folders := list }}
+{{- range $drafters }}
+{{- with (include "draftgate.snakeKeys" . | fromJson).updates | default "" | include "draftgate.path" }}{{ $folders = append $folders . }}{{ end }}
+{{- end }}
+{{- uniq $folders | toJson }}
 {{- end }}
 
 {{/* As JSON: its `model`, `prompts` and `out`. */}}
@@ -23,13 +36,18 @@
 {{- if not $prompts }}
 {{- fail (printf "the job has no prompts. Set models.%s.capture to a folder under /data, or job.prompts" $model) }}
 {{- end }}
-{{- dict "model" $model "prompts" $prompts "out" (clean $job.out) | toJson }}
+{{- $updates := include "draftgate.updateFolders" (get .Values.models $model) | fromJsonArray }}
+{{- $out := and $job.schedule (first $updates) | default $job.out }}
+{{- dict "model" $model "prompts" $prompts "out" (clean $out) | toJson }}
 {{- end }}
 
 {{- define "draftgate.checkJob" -}}
 {{- $subject := include "draftgate.jobSubject" . | fromJson }}
 {{- if include "draftgate.spansNodes" . }}
 {{- fail "the job runs on one node, and this model spans several. Set job.enabled to false" }}
+{{- end }}
+{{- if and .Values.job.schedule (ne .Values.job.command "train") }}
+{{- fail "job.schedule repeats `train`. Remove it, or set job.command to train" }}
 {{- end }}
 {{- include "draftgate.requireVolume" (list . "job.out" $subject.out) }}
 {{- include "draftgate.requireVolume" (list . "job.prompts" $subject.prompts) }}
@@ -55,7 +73,7 @@ spec:
     - name: draftgate
       {{- include "draftgate.containerSettings" . | nindent 6 }}
       args:
-        {{- $args := list $job.command "--config" "/etc/draftgate/config.yaml" "--only" $subject.model "--prompts" $subject.prompts "--out" $subject.out }}
+        {{- $args := list $job.command "--config" "/etc/draftgate/config.yaml" "--only" $subject.model "--prompts" $subject.prompts ($job.schedule | empty | ternary "--out" "--publish") $subject.out }}
         {{- range $job.args }}{{ $args = append $args (kindIs "string" . | ternary . (toJson .)) }}{{ end }}
         {{- toYaml $args | nindent 8 }}
       env:
@@ -71,6 +89,10 @@ spec:
 
 {{/* A Job's pod cannot be changed, so each gets a Job of its own, as do the model's settings. */}}
 {{- define "draftgate.jobName" -}}
+{{- if .Values.job.schedule }}
+{{- include "draftgate.fullname" . | trunc 46 | trimSuffix "-" }}-train
+{{- else }}
 {{- $model := get .Values.models (include "draftgate.jobSubject" . | fromJson).model -}}
 {{ include "draftgate.fullname" . | trunc 48 | trimSuffix "-" }}-{{ .Values.job.command }}-{{ print (include "draftgate.jobPod" .) (toJson $model) | sha256sum | trunc 8 }}
+{{- end }}
 {{- end }}

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -107,12 +107,14 @@ class Checkpoint:
 
     def find_tensor(self, wanted: Callable[[str], object]) -> Tensor | None:
         """A tensor whose name is `wanted`. Raises `Unreadable` unless its absence is certain."""
+        return next(self.tensors(wanted), None)
+
+    def tensors(self, wanted: Callable[[str], object] = bool) -> Iterator[Tensor]:
         for file in self._shards(wanted):
             header = Settings(self._header(file))
             for name in filter(wanted, header.values):
                 entry = header.section(name)
-                return Tensor(name, entry.word("dtype"), entry.integers("shape"))
-        return None
+                yield Tensor(name, entry.word("dtype"), entry.integers("shape"))
 
     def _shards(self, wanted: Callable[[str], object]) -> list[str]:
         if _INDEX not in self._parsed:

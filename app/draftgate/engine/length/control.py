@@ -11,6 +11,8 @@ from draftgate.engine.length.obstacles import TABLE_KEY, find_copy_obstacle, fin
 from draftgate.engine.patches import graphs
 from draftgate.messages.launch import Launch, LengthState, LookupState
 from draftgate.messages.steering import SETTINGS_VARIABLE, UTILITY, LengthReport, LengthSettings
+from draftgate.messages.updates import UTILITY as HEAD_UTILITY
+from draftgate.messages.updates import HeadOrder, HeadReport, combined
 from draftgate.speculation.counters import Counters, ratio
 from draftgate.speculation.setting import AUTO, Length
 
@@ -58,6 +60,7 @@ class LengthControl:
                 is_lookup=not speculation.learned,
                 lookup_length=speculation.lookup_length,
                 no_copies=speculation.no_copies or find_copy_obstacle(args),
+                updates=bool(speculation.updates),
             ),
             args,
         )
@@ -77,7 +80,7 @@ class LengthControl:
                 )
         if (length := plan.lengths[-1] if plan.candidates else setting.fixed) is not None:
             config["num_speculative_tokens"] = length
-        if plan.candidates or plan.per_request or not plan.no_copies:
+        if plan.candidates or plan.per_request or plan.updates or not plan.no_copies:
             self._plan = plan
             args.scheduler_cls = SCHEDULER
             os.environ[SETTINGS_VARIABLE] = plan.model_dump_json()
@@ -158,6 +161,16 @@ class LengthControl:
         reports = await self._call(length)
         self._times.clear()
         self._gain(reports)
+
+    async def order_head(self, order: HeadOrder) -> HeadReport:
+        """Of all the data-parallel ranks together."""
+        if self._core is None or not (self._plan and self._plan.updates):
+            return HeadReport(obstacle=self._lookup.reason or "draftgate's scheduler is not in use")
+        try:
+            answers = await self._core.call_utility_all_async(HEAD_UTILITY, order.model_dump_json())
+        except Exception as error:
+            return HeadReport(error=str(error)[:400])
+        return combined([HeadReport.model_validate_json(answer) for answer in answers])
 
     async def _call(self, length: Length | None) -> list[LengthReport]:
         """One report for each data-parallel rank."""

@@ -61,6 +61,11 @@ class Holes:
                 self._redo[request_id] = left - sizes[request_id]
         return float(redone / output.total_num_scheduled_tokens)
 
+    def mark_all(self) -> None:
+        """The head has other weights now, to which all that it has cached is foreign."""
+        self.requests.update(self._scheduler.requests)
+        self._blocks = set(range(self._pool.num_gpu_blocks))
+
     def _mark_open_blocks(self, sizes: dict[str, int]) -> None:
         """Those that requests have yet to fill. The blocks before them stay whole."""
         for request in self._scheduler.requests.values():

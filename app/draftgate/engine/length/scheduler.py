@@ -9,6 +9,7 @@ from vllm.v1.engine.core import EngineCore
 
 from draftgate.engine.length.steering import SteeredScheduler
 from draftgate.engine.patches.apply import apply
+from draftgate.messages import updates
 from draftgate.messages.steering import SETTINGS_VARIABLE, UTILITY, LengthSettings
 from draftgate.speculation.setting import Length
 
@@ -26,6 +27,10 @@ def build(vllm_config: Any, *args: Any, **kwargs: Any) -> SteeredScheduler:
     apply("length_control", setattr, EngineCore, UTILITY, _utility)
     kind = AsyncSteered if vllm_config.scheduler_config.async_scheduling else Steered
     plan = LengthSettings.model_validate_json(os.environ[SETTINGS_VARIABLE])
+    if plan.updates:
+        from draftgate.engine.updates.core import carry_out
+
+        apply("head_updates", setattr, EngineCore, updates.UTILITY, carry_out)
     return kind(vllm_config, *args, plan=plan, **kwargs)
 
 

@@ -29,6 +29,8 @@ class Skipping:
         self._timings: dict[tuple[int, int], DrafterTiming] = {}
         self._rest = Rest()
         self._holes: Holes | None = None
+        self.own_budget: Callable[[], bool] | None = None
+        """While it is set, it alone says whether a cached prompt may be mended."""
 
     @property
     def resting(self) -> bool:
@@ -70,6 +72,9 @@ class Skipping:
     def scheduled(self, output: Any) -> float:
         """Attaches the action. Returns the share of the step that mends a cached prompt."""
         setattr(output, ACTION, self.action)
+        return self.follow(output)
+
+    def follow(self, output: Any) -> float:
         mending = self._holes.scheduled(output, self.action == "skip") if self._holes else 0.0
         self._mends = mending > 0
         return mending
@@ -118,14 +123,23 @@ class Skipping:
         if report.cached:
             if readings.has_kv_connector(self._scheduler):
                 return _CONNECTOR
-            if not apply("cache_holes", self._watch_holes):
-                return _NO_HOLES
+            return self.watch_cache()
         return None
+
+    def watch_cache(self) -> str | None:
+        """Gives the reason if it cannot."""
+        return None if self._holes or apply("cache_holes", self._watch_holes) else _NO_HOLES
+
+    def weights_changed(self) -> None:
+        assert self._holes
+        self._holes.mark_all()
 
     def _watch_holes(self) -> None:
         self._holes = Holes(self._scheduler, self._may_mend, self._guard)
 
     def _may_mend(self) -> bool:
+        if self.own_budget:
+            return self.own_budget()
         wanted = self._tries or self._rest.phase == "awake"
         return self._able and wanted and self._rest.within_budget
 

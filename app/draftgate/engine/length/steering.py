@@ -18,7 +18,9 @@ from draftgate.engine.length.steps import count_step, count_whole_requests, with
 from draftgate.engine.lookup.copying import Copying, Plan
 from draftgate.engine.lookup.rows import Rows, by_source
 from draftgate.engine.patches.apply import apply
+from draftgate.engine.updates.turns import MendingBudget, Turn
 from draftgate.messages.steering import LengthReport, LengthSettings
+from draftgate.messages.updates import BASE
 from draftgate.speculation.controller import Controller
 from draftgate.speculation.counters import Counters
 from draftgate.speculation.gain import Reading
@@ -70,6 +72,8 @@ class Steering:
         self._copying = Copying(scheduler, plan)
         self._plans: deque[Plan | None] = deque([None], maxlen=1)
         self._width = self._fixed
+        self._turn: Turn | None = None
+        self._revision, self._mending = BASE, MendingBudget()
         apply("length_control", self._take_over)
 
     def guard(self, hook: Callable[..., Any], *args: Any) -> Any:
@@ -107,7 +111,9 @@ class Steering:
 
     def _choose(self, requests: int) -> tuple[int, int]:
         """The drafter's length, and the step's, which a lookup can raise."""
-        if controller := self._auto and self._controller:
+        if self._auto and self._turn:
+            length = self._skipping.steer(self._turn.length, self._turn.length, None)
+        elif controller := self._auto and self._controller:
             asked = controller.choose(requests, not self._skipping.resting)
             length = self._skipping.steer(asked, controller.current, controller.challenger)
         else:
@@ -126,7 +132,38 @@ class Steering:
             self._auto, self._fixed = False, length
         else:
             return f"{length} is not one of the candidate lengths {list(self._plan.candidates)}"
+        if self._turn and self._turn.length != self._trial_length():
+            self._turn = Turn(self._trial_length(), len(self._scheduler.running))
         return None
+
+    def prepare_turns(self) -> str | None:
+        """Gives the reason if heads cannot be compared."""
+        if self._fault or not self._counting:
+            return "the length control failed"
+        return self._skipping.watch_cache()
+
+    def begin_turn(self, revision: str, *, on_trial: bool) -> None:
+        """The head has those weights from the next step on."""
+        length, is_other = self._trial_length(), revision != self._revision
+        if is_other or on_trial:  # Each turn of a trial starts alike.
+            self._skipping.weights_changed()
+        if self._controller and not on_trial and (is_other or self._turn):
+            self._controller.start_afresh(length)
+        self._revision = revision
+        self._turn = Turn(length, len(self._scheduler.running)) if on_trial else None
+        has_none = not self._steerable or self._skipping.obstacle
+        self._skipping.own_budget = self._mending.is_left if on_trial or has_none else None
+
+    def turn_facts(self) -> dict[str, int]:
+        return self._turn.facts if self._turn else {"length": self._trial_length()}
+
+    def _trial_length(self) -> int:
+        """Both heads draft at one length, also where `auto` had given up drafting."""
+        if not (controller := self._auto and self._controller):
+            return self._fixed
+        held = self._turn.length if self._turn else 0
+        first = opening(self._plan.candidates, self._plan.start)
+        return held or controller.current or controller.challenger() or first
 
     def report(self) -> LengthReport:
         controller = self._controller if self._auto else None
@@ -171,7 +208,10 @@ class Steering:
             self._copying.choose(requests, length, is_auto=False)
         # First: a skipped drafter fills a step's length only on this order.
         self._copying.scheduled(output)
-        mending = self._skipping.scheduled(output) if self._steerable else 0.0
+        skipping = self._skipping
+        mending = skipping.scheduled(output) if self._steerable else skipping.follow(output)
+        if self._turn:
+            self._turn.finish(output.finished_req_ids)
         if not (batch := readings.batch(output)).sizes:
             return
         chosen = self._chosen if self._steerable else output.num_spec_tokens_to_schedule
@@ -207,8 +247,12 @@ class Steering:
         counts = by_source(flight.batch, decoding, rows)
         self._counts += counts + self._allowed(flight.length, decoding.ids)
         self._counting = True
+        seconds = self._seconds_of(flight)
+        self._mending.spend(flight.mending, seconds)
+        if self._turn:
+            self._turn.count(flight.batch, decoding, rows, self._skipping.holed)
         if self._steerable:
-            step = self._step(flight, decoding, result, rows)
+            step = self._step(flight, decoding, result, rows, seconds)
             self._skipping.ended(step, self._learn(step, flight))
 
     def _allowed(self, length: int, ids: list[str]) -> Counters:
@@ -218,9 +262,11 @@ class Steering:
             allowed = sum(min(length, self._limits.get(key, length)) for key in ids)
         return Counters(allowed_draft_tokens=allowed)
 
-    def _step(self, flight: _Flight, decoding: Decoding, result: Any, rows: Rows | None) -> Step:
+    def _step(
+        self, flight: _Flight, decoding: Decoding, result: Any, rows: Rows | None, seconds: float
+    ) -> Step:
         skipping, batch, report = self._skipping, flight.batch, readings.worker_report(result)
-        step = count_step(batch, decoding, flight.length, self._seconds_of(flight), flight.held)
+        step = count_step(batch, decoding, flight.length, seconds, flight.held)
         drafter = skipping.drafter_seconds(batch, flight.next_length, report)
         if rows and (policy := self._copying.policy) and self._auto:
             verified = step.draft_tokens / step.requests

@@ -67,6 +67,12 @@ PATCHES = (
         "the proposal length is fixed",
     ),
     Patch(
+        "head_updates",
+        "vllm.v1.engine.core",
+        "Adds a call to EngineCore that has the workers load other weights into the head.",
+        "`updates` does not apply",
+    ),
+    Patch(
         "drafter_switch",
         "vllm.v1.worker.gpu.model_runner",
         _SKIPPING,

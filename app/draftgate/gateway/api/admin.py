@@ -1,12 +1,13 @@
 """The admin routes."""
 
 import asyncio
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from draftgate.capture.recorder import Recorders
-from draftgate.gateway.api import views
+from draftgate.gateway.api import revisions, views
 from draftgate.gateway.api.figures import model_view
 from draftgate.gateway.api.public import SCRAPE_PATIENCE
 from draftgate.gateway.body.read import read_json
@@ -21,7 +22,7 @@ from draftgate.supervisor.reload.reloader import ReloadDenied, Reloader
 from draftgate.supervisor.reload.report import ReloadReport
 
 _STATUS = {"unknown_drafter": 400, "bad_pairing": 422, "bad_config": 422, "internal_error": 500}
-_BODY = {"application/json": {"schema": views.DrafterChange.model_json_schema()}}
+Change = TypeVar("Change", bound=BaseModel)
 
 
 def admin_routes(fleet: Fleet, recorders: Recorders, reloader: Reloader) -> APIRouter:
@@ -62,15 +63,13 @@ def admin_routes(fleet: Fleet, recorders: Recorders, reloader: Reloader) -> APIR
         response.status_code = 202 if found.outcome == "running" else 200
         return found
 
-    @router.put(
-        "/models/{name:path}/drafter",
-        openapi_extra={"requestBody": {"required": True, "content": _BODY}},
-    )
+    @router.put("/models/{name:path}/drafter", openapi_extra=_taking(views.DrafterChange))
     async def change_drafter(
         name: str, request: Request, response: Response, wait: bool = False
     ) -> views.ModelView:
         supervisor = find_model(fleet, caller_of(request.scope), name).supervisor
-        change = await _read_change(request, fleet)
+        usage = 'Send {"drafter": NAME}, {"num_speculative_tokens": N or "auto"}, or both.'
+        change = await _read_change(request, fleet, views.DrafterChange, usage)
         try:
             swap = await asyncio.shield(
                 changes.change(fleet, supervisor, change.drafter, change.num_speculative_tokens)
@@ -85,7 +84,20 @@ def admin_routes(fleet: Fleet, recorders: Recorders, reloader: Reloader) -> APIR
             )
         return view(supervisor)
 
+    @router.put("/models/{name:path}/revision", openapi_extra=_taking(views.RevisionChange))
+    async def change_revision(name: str, request: Request) -> views.ModelView:
+        supervisor = find_model(fleet, caller_of(request.scope), name).supervisor
+        usage = 'Send {"revision": NAME}, {"pin": true or false}, or both.'
+        change = await _read_change(request, fleet, views.RevisionChange, usage)
+        await asyncio.shield(revisions.select(supervisor, change))
+        return view(supervisor)
+
     return router
+
+
+def _taking(kind: type[BaseModel]) -> dict[str, Any]:
+    content = {"application/json": {"schema": kind.model_json_schema()}}
+    return {"requestBody": {"required": True, "content": content}}
 
 
 def _refusal(denied: changes.ChangeDenied | ReloadDenied) -> ApiError:
@@ -93,14 +105,13 @@ def _refusal(denied: changes.ChangeDenied | ReloadDenied) -> ApiError:
     return ApiError(_STATUS.get(denied.code, 409), denied.code, denied.message, headers=headers)
 
 
-async def _read_change(request: Request, fleet: Fleet) -> views.DrafterChange:
+async def _read_change(request: Request, fleet: Fleet, kind: type[Change], usage: str) -> Change:
     with Holding(request.app.state.buffers, "body") as holding:
         body, _ = await read_json(request.scope, request.receive, fleet.config.server, holding)
-    usage = 'Send {"drafter": NAME}, {"num_speculative_tokens": N or "auto"}, or both.'
     try:
-        change = views.DrafterChange.model_validate_json(body)
+        change = kind.model_validate_json(body)
     except ValidationError as error:
         raise ApiError(400, "invalid_request", f"{describe(error.errors())}. {usage}") from None
-    if change.drafter is None and change.num_speculative_tokens is None:
+    if not change.model_dump(exclude_none=True):
         raise ApiError(400, "invalid_request", f"Nothing to change. {usage}")
     return change

@@ -6,6 +6,7 @@ from typing import Literal
 from draftgate.capture.recorder import Recorder
 from draftgate.config.schema import NONE
 from draftgate.gateway.api import views
+from draftgate.gateway.api.revisions import updates_view
 from draftgate.gateway.relay.routes import offered
 from draftgate.supervisor.commands import Swap
 from draftgate.supervisor.fleet import Fleet
@@ -64,6 +65,7 @@ def model_view(fleet: Fleet, supervisor: Supervisor, recorder: Recorder | None) 
         last_error_time=incident.time if incident else None,
         last_swap=_swap_view(status.last_swap) if status.last_swap else None,
         capture=_capture_view(recorder) if recorder else None,
+        updates=updates_view(rollout) if (rollout := supervisor.kept.updates.rollout) else None,
         tasks=list(status.tasks),
         routes=offered(status.engine) if status.engine else [],
         adapters=list(supervisor.kept.adapters.names),

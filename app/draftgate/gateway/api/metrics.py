@@ -7,6 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from draftgate.capture.recorder import Recorders
+from draftgate.gateway.api import revisions
 from draftgate.gateway.api.figures import figures
 from draftgate.gateway.relay.tally import Tally
 from draftgate.host.log_queue import dropped_lines
@@ -109,6 +110,7 @@ class Series(Collector):
         yield from self._service()
         yield from self._events()
         yield from self._capture()
+        yield from revisions.series(self._fleet.models)
         yield _dropped_lines()
 
     def _events(self) -> Iterator[Metric]:

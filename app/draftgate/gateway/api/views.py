@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from draftgate.config import fields
+from draftgate.drafters.revisions.state import Event
 from draftgate.messages.launch import LookupState, PatchState
 from draftgate.speculation.setting import Length
 from draftgate.supervisor.reload.report import ReloadReport
@@ -66,6 +67,35 @@ class CaptureView(BaseModel):
     error: str | None
 
 
+class TrialView(BaseModel):
+    revision: str
+    length: int
+    pairs: int
+    """Of turns, so far."""
+    old_accepted: float | None
+    new_accepted: float | None
+    waiting: str | None
+    """Why it makes no headway."""
+
+
+class UpdatesView(BaseModel):
+    dir: str
+    revision: str
+    """The one that is kept. `base` is the drafter's own checkpoint."""
+    age_seconds: float | None
+    """Since it was published."""
+    pinned: bool
+    trial: TrialView | None
+    revisions: list[str]
+    """Those in the folder, the oldest first."""
+    history: list[Event]
+    """Of all the replicas, the oldest first."""
+    failures: dict[str, str]
+    """Why each of these revisions is not loaded."""
+    load_seconds: float | None
+    """For which the last load of a revision held up the engine."""
+
+
 class ModelView(BaseModel):
     name: str
     model: str
@@ -92,6 +122,8 @@ class ModelView(BaseModel):
     last_swap: SwapView | None
     capture: CaptureView | None = None
     """Null while capture is off."""
+    updates: UpdatesView | None = None
+    """Null unless the drafter that serves takes them."""
     figures: Figures
     history: list[Moment]
     tasks: list[str] = []
@@ -113,3 +145,10 @@ class DrafterChange(BaseModel):
 
     drafter: str | None = None
     num_speculative_tokens: fields.Length | None = None
+
+
+class RevisionChange(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    revision: str | None = None
+    pin: bool | None = None

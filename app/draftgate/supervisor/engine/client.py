@@ -20,6 +20,7 @@ from draftgate.messages.launch import (
     Abilities,
     EngineStats,
 )
+from draftgate.messages.updates import HEAD_ROUTE, HeadOrder, HeadReport
 from draftgate.polling import Polled
 from draftgate.speculation.setting import Length
 
@@ -78,6 +79,12 @@ class EngineClient:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise DraftgateError("the engine did not answer. Try again") from error
         await self.stats.refresh(5)
+
+    async def order_head(self, order: HeadOrder) -> HeadReport:
+        async with self.session.post(
+            HEAD_ROUTE, json=order.model_dump(), raise_for_status=True
+        ) as response:
+            return HeadReport.model_validate_json(await response.read())
 
     async def close(self) -> None:
         self.stats.cancel()

@@ -63,11 +63,11 @@ class EngineProcess:
         stall_timeout: Callable[[], float],
         in_use: Callable[[], bool],
         on_counts: Callable[[Counters, EngineStats], None],
-        beside: Coroutine[Any, Any, None],
+        *beside: Coroutine[Any, Any, None],
     ) -> None:
         """From here on the engine is watched for stalls, and what it generates is counted.
 
-        `beside` runs until it stops.
+        Each of `beside` runs until it stops.
         """
 
         async def watch() -> None:
@@ -79,7 +79,7 @@ class EngineProcess:
             self._healthy_at.append((time.time(), self._output.size))
 
         self._on_counts = on_counts
-        self._tasks += map(asyncio.create_task, (watch(), beside))
+        self._tasks += map(asyncio.create_task, (watch(), *beside))
 
     async def downloading(self) -> str | None:
         return await asyncio.to_thread(lambda: downloads.under_way(self._group.open_files()))

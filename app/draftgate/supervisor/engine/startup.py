@@ -54,6 +54,7 @@ async def _doing(engine: EngineProcess) -> str:
 async def _warm(client: EngineClient, setup: Setup, kept: KeptState) -> tuple[str, ...]:
     name, choice = setup.resolved.name, setup.choice
     await client.connect()
+    no_updates = await kept.updates.restore(client, name, setup.resolved.model.model, choice.plan)
     log.info("%s: loaded, running the canary prompts", name)
     await canary.run(client.session, client.abilities.tasks)
     if not await client.stats.refresh(60) or not (stats := client.stats.value):
@@ -63,6 +64,7 @@ async def _warm(client: EngineClient, setup: Setup, kept: KeptState) -> tuple[st
     learned = choice.plan.speculation and choice.plan.speculation.learned
     warnings = (
         versions.warning(stats.vllm_version),
+        no_updates,
         canary.warning(choice.drafter, stats.counters.of_drafter) if learned else None,
         *await kept.restore(client, setup.adapters),
     )

@@ -5,6 +5,7 @@ from typing import Any
 from draftgate.supervisor.engine.client import EngineClient
 from draftgate.supervisor.kept.adapters import Adapters
 from draftgate.supervisor.kept.responses import StoredResponses
+from draftgate.supervisor.kept.updates import Updates
 from draftgate.waiting import Notifier
 
 
@@ -43,6 +44,7 @@ class KeptState:
     def __init__(self, max_stored_bytes: int) -> None:
         self.adapters, self.sleep = Adapters(), Sleep()
         self.responses = StoredResponses(max_stored_bytes)
+        self.updates = Updates()
 
     async def restore(self, client: EngineClient, adapters: dict[str, Any]) -> list[str]:
         """Gives warnings. `adapters` are those in the new engine's config."""

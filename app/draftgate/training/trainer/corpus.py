@@ -3,7 +3,7 @@
 import itertools
 import shutil
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -22,6 +22,8 @@ class Corpus:
     answer_tokens: int
     distinct_tokens: int
     longest: int
+    counts: Counter[int] = field(default_factory=Counter)
+    """Of the tokens in the answers that are trained on."""
     unseen: tuple[int, ...] = ()
     """The tokens of the answers that are kept for validation."""
 
@@ -57,6 +59,7 @@ def lay_out(samples: Path, folder: Path) -> Corpus:
         answer_tokens=sum(map(len, answers)),
         distinct_tokens=len(counts),
         longest=max(row["seq_len"] for row in rows),
+        counts=counts,
         unseen=tuple(itertools.chain(*answers[-kept:])),
     )
 

@@ -5,6 +5,7 @@ speculators' converters would fill what a head shares with its target with rando
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,28 @@ class Given:
             self._folder = Path(fetched)
         self._config = json.loads((self._folder / "config.json").read_bytes())
         self._tensors = _read(self._folder)
+
+    def follow(self, counts: Counter[int], layers: Path) -> None:
+        """Makes it a revision: its vocabulary takes in the traffic's tokens, and keeps its size.
+
+        That works where its output layer is rows of the target's, as speculators leaves it.
+        """
+        own = self._tensors
+        if _EMBEDDINGS in own and _is_close(own[_EMBEDDINGS], target.layer(layers, EMBEDDINGS)):
+            del own[_EMBEDDINGS]  # vLLM takes the target's, and they can be most of the file.
+        if not own.keys() >= {"d2t", _OUTPUT}:
+            return
+        output, places = target.layer(layers, OUTPUT), torch.arange(len(own["d2t"]))
+        known = places + own["d2t"]
+        if not _is_close(own[_OUTPUT], output[known]):
+            return
+        tokens = torch.tensor(renewed(known.tolist(), counts))
+        own |= {
+            _OUTPUT: output[tokens].to(own[_OUTPUT].dtype),
+            "d2t": (tokens - places).to(own["d2t"].dtype),
+        }
+        if "t2d" in own:
+            own["t2d"] = torch.zeros_like(own["t2d"]).index_fill(0, tokens, True)
 
     def stage(self, layers: Path, folder: Path) -> None:
         """With this target as its own, or it would learn to match the model that it names."""
@@ -106,6 +129,23 @@ class Given:
             "d2t": tokens - torch.arange(size),
             "t2d": torch.zeros(whole, dtype=torch.bool).index_fill(0, tokens, True),
         }
+
+
+def renewed(known: list[int], counts: Counter[int]) -> list[int]:
+    """The commonest tokens. One that is known wins a tie, and so does a lower id, as commoner."""
+    old = set(known)
+    ranked = sorted(
+        old | counts.keys(), key=lambda token: (-counts[token], token not in old, token)
+    )
+    return sorted(ranked[: len(known)])
+
+
+def _is_close(own: Any, theirs: Any) -> bool:
+    """But for rounding to 16 bits."""
+    parts = zip(own.split(8192), theirs.split(8192), strict=False)
+    return own.shape == theirs.shape and all(
+        torch.allclose(a.float(), b.float(), 0.01, 1e-6) for a, b in parts
+    )
 
 
 def _names(name: str) -> list[str]:

@@ -32,7 +32,7 @@ def build_untrained(job: Job, folder: Path) -> Path:
     target.write_placeholders(job, folder)
     corpus = Corpus(folder / "data", 2, 1, 1, 1, 1, 1)
     save_frequencies(corpus.folder, Counter([0]))
-    config = _settings(job, corpus, gpus=0)
+    config = _settings(job, corpus, Given(job) if job.start else None, gpus=0)
     config.dry_run = True
     cli.main(config)
     heads.export(Path(config.trainer.save_path), job.target, folder / HEAD_FOLDER)
@@ -46,7 +46,10 @@ def train(job: Job) -> None:
     gpus = visible and (job.devices or visible)
     # Each needs validation batches of its own.
     gpus = gpus[: max(1, corpus.validation_tokens // recipe.batch_tokens(corpus, on_gpu=True) // 2)]
-    config = _settings(job, corpus, len(gpus))
+    given = Given(job) if job.start else None
+    if given and job.is_revision:
+        given.follow(corpus.counts, Path(job.layers))
+    config = _settings(job, corpus, given, len(gpus))
     facts = Learning(samples=corpus.samples, answer_tokens=corpus.answer_tokens)
     if gpus:
         facts.device = f"{len(gpus)} × {torch.cuda.get_device_name(gpus[0])}"
@@ -61,19 +64,18 @@ def train(job: Job) -> None:
     assert learning
     session.publish(learning, folder)
     best = session.best_folder(checkpoints, learning)
-    if job.start:
-        given = Given(job)
+    if given:
         given.export(None, folder / GIVEN_FOLDER)
         given.export(best if learning.best.step else None, folder / HEAD_FOLDER)
     else:
         heads.export(best, job.target, folder / HEAD_FOLDER)
 
 
-def _settings(job: Job, corpus: Corpus, gpus: int) -> Any:
+def _settings(job: Job, corpus: Corpus, given: Given | None, gpus: int) -> Any:
     layers, start = Path(job.layers), Path(job.folder, "start")
     target.describe(job, layers)
-    if job.start:
-        Given(job).stage(layers, start)
+    if given:
+        given.stage(layers, start)
     return recipe.settings(job, corpus, start, gpus)
 
 

@@ -57,7 +57,10 @@ def settings(job: Job, corpus: Corpus, start: Path, gpus: int) -> Any:
     else:
         chosen |= {"target_layer_ids": job.taps, "lr": 1e-3 if on_gpu else 2e-3}
         size = min(1 << corpus.distinct_tokens.bit_length(), _LARGEST_VOCABULARY)
-        size = max(size, _SMALLEST_VOCABULARY)
+        # Revisions keep the size, so where it costs little the first leaves room for more.
+        size = max(
+            size, _LARGEST_VOCABULARY if job.is_revision and on_gpu else _SMALLEST_VOCABULARY
+        )
         if size < job.layout["vocab_size"]:
             chosen["draft_vocab_size"] = size
         chosen["mask_token_id"] = job.layout["eos_token_id"]  # Or it would look for a tokenizer.

@@ -1,0 +1,1 @@
+"""A folder of revisions of a head, which a trainer and its servers share."""

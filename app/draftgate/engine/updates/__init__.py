@@ -1,0 +1,1 @@
+"""New weights in the running head."""
