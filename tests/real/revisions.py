@@ -10,18 +10,21 @@ from tests.tiny import ALPHABET, greedy_text
 
 
 @contextlib.contextmanager
-def traffic(gateway, opening="", lengths=(20,)):
+def traffic(gateway, opening="", lengths=(20,), count=8):
     """Fails at its end if any answer was wrong, or any request failed."""
     done, numbers = threading.Event(), itertools.count()
 
     def ask():
         while not done.is_set():
             number = next(numbers)
-            prompt, tokens = opening + ALPHABET[: 1 + number % 26], lengths[number % len(lengths)]
+            prompt, tokens = (
+                opening + ALPHABET[0 if opening else number % 26 : number % 26 + 1],
+                lengths[number % len(lengths)],
+            )
             assert gateway.text(prompt, tokens) == greedy_text(prompt, tokens)
 
-    with ThreadPoolExecutor(8) as pool:
-        streams = [pool.submit(ask) for _ in range(8)]
+    with ThreadPoolExecutor(count) as pool:
+        streams = [pool.submit(ask) for _ in range(count)]
         try:
             yield
         finally:

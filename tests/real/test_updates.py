@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.harness import probe, serve, wait_for
+from tests.harness import probe, serve, site, wait_for
 from tests.real.revisions import traffic, updates, verdict
 from tests.tiny import ALPHABET, Pair, checkpoint, expected_counts, greedy_text, weights
 from tests.tiny.revisions import publish
@@ -20,6 +20,10 @@ def always_right(config, tensors):
     tensors["lm_head.weight"] = torch.tensor(weights.head()).float()
 
 
+# A step takes a tenth of a second or more under Triton's interpreter.
+SHORT_TURNS = """from draftgate.speculation import trial
+trial.FEWEST_REQUESTS, trial.FEWEST_DRAFTS = 2, 4
+"""
 BROKEN = {
     "2-nan": (lambda _, t: t["fc.weight"][0].fill_(torch.nan), "holds NaN"),
     "3-wider": (lambda c, _: c.update(intermediate_size=128), "intermediate_size is 128"),
@@ -48,11 +52,14 @@ def run(tmp_path_factory, vllm):
     """It starts with a useless head under `auto`, with lookup."""
     folder = tmp_path_factory.mktemp("revisions")
     model = Pair("eagle3", "target", "useless").model(updates=str(folder), candidate_lengths=[0, 3])
-    with serve({"models": {"m": model}}, vllm=vllm) as gateway:
-        # The long answers repeat the alphabet, so that lookup drafts too.
-        with traffic(gateway, lengths=(20, 20, 20, 36)):
-            wait_for(lambda: gateway.model()["current_length"] == 0, timeout=200)
+    env = site(tmp_path_factory.mktemp("site"), SHORT_TURNS)
+    with serve({"models": {"m": model}}, env=env, vllm=vllm) as gateway:
+        with traffic(gateway, lengths=(9,), count=2):
+            wait_for(lambda: gateway.model()["current_length"] == 0, timeout=300)
             publish(folder, "1-better", change=always_right)
+            wait_for(lambda: updates(gateway)["trial"])
+            for _ in range(3):  # Lookup drafts these.
+                assert gateway.text(ALPHABET + "abcde", 9) == greedy_text("e", 9)
             better = verdict(gateway, "1-better")
             for name, (change, _) in BROKEN.items():
                 publish(folder, name, change=change) if change else cut(folder, name)
@@ -60,6 +67,7 @@ def run(tmp_path_factory, vllm):
             broken, failing = gateway.model(), gateway.metrics()
             publish(folder, "6-worse", "useless")
             worse = verdict(gateway, "6-worse")
+            wait_for(lambda: not updates(gateway)["failures"])  # They get no trial now.
         seen = {"better": better, "broken": broken, "failing": failing, "worse": worse}
         yield SimpleNamespace(gateway=gateway, folder=folder, after=gateway.model(), **seen)
 
@@ -87,7 +95,7 @@ def test_broken_revisions_are_refused_with_their_reasons_and_a_worse_one_is_drop
         assert any(name in warning for warning in run.broken["warnings"])
     assert run.failing.get("draftgate_revision_failing_loads") == len(BROKEN)
     assert (run.worse["result"], run.worse["pairs"]) == ("worse", 3)
-    assert (run.after["updates"]["revision"], run.after["updates"]["failures"]) == ("1-better", {})
+    assert run.after["updates"]["revision"] == "1-better"
     assert not any(run.after["restarts"].values())
     metrics = run.gateway.metrics()
     assert metrics.get("draftgate_revision_info", revision="1-better") == 1

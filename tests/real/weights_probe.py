@@ -5,8 +5,10 @@ import sys
 from types import SimpleNamespace
 
 import torch
+from safetensors.torch import load_file
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers import linear
+from vllm.model_executor.models import qwen3_dflash
 
 from draftgate.engine.updates.weights import Head
 from tests.real.head_probe import load
@@ -22,8 +24,6 @@ def tensors_in(model):
 
 
 def outcome(target, method, path, is_first):
-    from safetensors.torch import load_file
-
     config, model = load(target, method, path, is_first)
     # As if the target shared these.
     shared = torch.nn.ModuleList(
@@ -52,5 +52,6 @@ def outcome(target, method, path, is_first):
 
 if __name__ == "__main__":
     linear.UnquantizedLinearMethod.process_weights_after_loading = plain
+    qwen3_dflash._reads_raw_weights = lambda _: True  # From 0.35, only off a CPU.
     cases = json.load(sys.stdin)
     print(json.dumps([outcome(*case, number == 0) for number, case in enumerate(cases)]))

@@ -39,9 +39,9 @@ class HeadReport(Message):
 
 
 def combined(ranks: list[HeadReport]) -> HeadReport:
-    if failed := next((each for each in ranks if each.obstacle or each.error or each.waits), None):
+    if failed := next((each for each in ranks if each.obstacle or each.error), None):
         return failed
     counts = ("drafts", "accepted", "finished", "running")
     totals = {name: sum(getattr(each, name) for each in ranks) for name in counts}
     longest = {name: max(getattr(each, name) for each in ranks) for name in ("seconds", "length")}
-    return HeadReport(**totals, **longest)
+    return HeadReport(**totals, **longest, waits=any(each.waits for each in ranks))

@@ -1,21 +1,18 @@
 """Runs in EngineCore, between two steps: has all of its workers carry out an order."""
 
-import time
 from typing import Any
 
 from draftgate.engine.length import readings
 from draftgate.engine.updates.worker import handle
-from draftgate.messages.updates import HeadOrder, HeadReport
+from draftgate.messages.updates import HeadOrder, HeadReport, combined
 
 _CONNECTOR = "a KV connector would bring in the head's cache from other weights"
 _RAY = "workers that Ray starts may not have draftgate"
 
 
 def carry_out(core: Any, text: str) -> str:
-    order, began = HeadOrder.model_validate_json(text), time.perf_counter()
-    report = _carry_out(core, order)
-    facts = core.scheduler.steering.turn_facts() | {"seconds": time.perf_counter() - began}
-    return report.model_copy(update=facts).model_dump_json()
+    report = _carry_out(core, HeadOrder.model_validate_json(text))
+    return report.model_copy(update=core.scheduler.steering.turn_facts()).model_dump_json()
 
 
 def _carry_out(core: Any, order: HeadOrder) -> HeadReport:
@@ -30,9 +27,7 @@ def _carry_out(core: Any, order: HeadOrder) -> HeadReport:
         return HeadReport()
     if core.is_sleeping():  # The head's memory may be unmapped.
         return HeadReport(waits=True)
-    reports: list[HeadReport] = core.collective_rpc(handle, args=(order,))
-    if failed := next((each for each in reports if each.obstacle or each.error), None):
-        return failed
-    if order.verb != "read":
+    report = combined(core.collective_rpc(handle, args=(order,)))
+    if order.verb != "read" and not (report.obstacle or report.error):
         steering.begin_turn(order.revision, on_trial=order.verb == "try")
-    return HeadReport(waits=any(each.waits for each in reports))
+    return report

@@ -43,7 +43,9 @@ class Head:
 
     def snapshot(self) -> Snapshot:
         tensors = {name: each.to("cpu", copy=True) for name, each in self._tensors().items()}
-        return Snapshot(tensors, {layer: layer.cpu_linear for layer in self._packed()})
+        return Snapshot(
+            tensors, {each: getattr(each, "cpu_linear", None) for each in self._packed()}
+        )
 
     def restore(self, snapshot: Snapshot) -> None:
         for layer, function in snapshot.packed.items():
@@ -94,7 +96,7 @@ class Head:
 
     def _packed(self) -> list[Any]:
         layers = (each for each in self._own if isinstance(each, LinearBase | ParallelLMHead))
-        return [each for each in layers if self._on_cpu and getattr(each, "cpu_linear", None)]
+        return list(layers) if self._on_cpu else []
 
     @contextlib.contextmanager
     def _same_attributes(self) -> Iterator[None]:

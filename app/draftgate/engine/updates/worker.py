@@ -1,6 +1,7 @@
 """Runs in each worker: reads revisions beside the engine's steps, and switches between them."""
 
 import threading
+import time
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,7 @@ class Revisions:
 
 def handle(worker: Any, order: HeadOrder) -> HeadReport:
     """For `collective_rpc`. It raises nothing, since vLLM may take that for the worker's death."""
-    runner, config = worker.model_runner, worker.vllm_config
+    runner, config, began = worker.model_runner, worker.vllm_config, time.perf_counter()
     try:
         if (model := runner.get_draft_model()) is None:  # An earlier stage of a pipeline.
             return HeadReport()
@@ -104,7 +105,7 @@ def handle(worker: Any, order: HeadOrder) -> HeadReport:
             runner.draftgate_revisions.switch(order.revision, for_good=order.verb == "serve")
     except Exception as error:
         return HeadReport(error=str(error)[:400] or repr(error))
-    return HeadReport()
+    return HeadReport(seconds=time.perf_counter() - began)
 
 
 def _obstacle(head: Head, device: Any, config: Any) -> str | None:
