@@ -18,6 +18,7 @@ FILES = (
     "test_drafters.py",
     "test_supervision.py",
     "test_train.py",
+    "test_updates.py",
 )
 """Others import what the image lacks. A test here is selected by the mark `gpu`."""
 _COUNT_GPUS = "import torch; print(torch.cuda.device_count())"

@@ -62,7 +62,9 @@ def test_the_first_round_makes_a_head_and_the_next_one_wins_on_live_traffic(tmp_
                 said += (line := trainer.stderr.readline())
                 assert line, said
             trainer.send_signal(signal.SIGINT)
-        assert "80 new prompts and 27 older ones" in said and f"continues {first}" in said, said
+        assert "80 new prompts and 27 older ones" in said and f"continued from {first}" in said, (
+            said
+        )
         [second] = wait_for(lambda: updates(gateway)["revisions"])
         with traffic(gateway):
             found = verdict(gateway, second)

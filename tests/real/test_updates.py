@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.harness import probe, serve, site, wait_for
+from tests.harness import node_flags, probe, serve, site, wait_for
+from tests.real.cycle import FORKED_WORKERS
 from tests.real.revisions import traffic, updates, verdict
 from tests.tiny import ALPHABET, Pair, checkpoint, expected_counts, greedy_text, weights
 from tests.tiny.revisions import publish
@@ -146,15 +147,20 @@ def with_its_cache_negated(config, tensors):
         tensors[f"midlayer.self_attn.{name}_proj.weight"] *= -1
 
 
-def test_a_cached_prompt_from_the_other_weights_biases_no_trial_on_two_ranks(tmp_path):
+def test_a_cached_prompt_from_the_other_weights_biases_no_trial_on_two_nodes(tmp_path):
+    folder = tmp_path / "revisions"
     model = Pair("eagle3", "target", "far_eagle3").model(
-        updates=str(tmp_path), num_speculative_tokens=1
+        updates=str(folder), num_speculative_tokens=1
     )
-    model["engine"]["tensor_parallel_size"] = 2
-    model["env"] |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-    with serve({"models": {"m": model}}) as gateway, traffic(gateway, ALPHABET * 12, (26,)):
+    config, flags = {"models": {"m": model}}, (*node_flags(), "--tensor-parallel-size", 2)
+    env = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"} | site(tmp_path, SHORT_TURNS)
+    with (
+        serve(config, *flags, "--node-rank", 1, "--headless", env=env, wait="listening"),
+        serve(config, *flags, "--node-rank", 0, env=env | FORKED_WORKERS) as gateway,
+        traffic(gateway, ALPHABET * 12, (104,), count=2),
+    ):
         wait_for(lambda: gateway.metrics().get("vllm:prefix_cache_hits_total"))
-        publish(tmp_path, "1", "far_eagle3", with_its_cache_negated)
+        publish(folder, "1", "far_eagle3", with_its_cache_negated)
         found = verdict(gateway, "1")
     assert found["result"] == "kept" and found["new_accepted"] == 1
     assert 0.65 < found["old_accepted"] < 0.9

@@ -136,7 +136,7 @@ async def test_a_damaged_state_changes_nothing_that_serves(tmp_path, text):
     await look(one := await replica(tmp_path))
     (tmp_path / "state.json").write_text(text)
     await look(one)
-    assert one.engine.loaded == "1-150"
+    assert one.engine.loaded == "1-150" and history(tmp_path) == [("1-150", "kept")]
 
 
 async def test_a_newer_format_is_left_as_it_is(tmp_path):

@@ -26,8 +26,9 @@ HEAD = str(checkpoint("eagle3"))
 def loop(tmp_path, monkeypatch, capsys):
     folder, traffic, learned, faults = tmp_path / "revisions", tmp_path / "traffic", [], []
 
-    def learn(pipeline, prompts):
+    def learn(pipeline):
         record, workspace = pipeline._record, pipeline._workspace
+        prompts = workspace.prompts()
         assert workspace.path.stat().st_mode & 0o777 == 0o700
         if faults:
             raise faults.pop(0)
@@ -55,6 +56,7 @@ def loop(tmp_path, monkeypatch, capsys):
         words = ["train", "--config", file, "--prompts", traffic, "--publish", folder, *flags]
         return main(list(map(str, words))), capsys.readouterr().err
 
+    monkeypatch.setattr(Pipeline, "answer", lambda *_: None)
     monkeypatch.setattr(Pipeline, "learn", learn)
     parts = {"traffic": traffic, "learned": learned, "faults": faults}
     return SimpleNamespace(folder=RevisionFolder(folder), capture=capture, run=run, **parts)
@@ -64,17 +66,24 @@ def words_in(prompts):
     return [sum(prompt.startswith(word) for prompt in prompts) for word in ("old", "new")]
 
 
-def test_a_round_takes_the_new_traffic_and_a_quarter_of_older_and_continues_what_serves(loop):
+def test_a_round_takes_the_new_traffic_and_a_quarter_of_older_and_continues_what_serves(
+    loop, monkeypatch
+):
     head = {"model": HEAD, "updates": str(loop.folder.path)}
     loop.capture("old", 200, 600)
     assert loop.run(**head)[0] == 0
-    with loop.folder.changing() as state:
-        [state.serving] = loop.folder.names()
+    [first] = loop.folder.names()
+
+    def win_its_trial(*_):
+        with loop.folder.changing() as state:
+            state.serving = first
+
+    monkeypatch.setattr(Pipeline, "answer", win_its_trial)
     loop.capture("new", 90, 300)
     assert loop.run(**head)[0] == 0
     assert [(start, words_in(prompts)) for start, prompts in loop.learned] == [
         (HEAD, [200, 0]),
-        (str(loop.folder.path / state.serving), [30, 90]),
+        (str(loop.folder.path / first), [30, 90]),
     ]
     assert len(loop.folder.names()) == 2 and not (loop.folder.path / "draftgate.yaml").exists()
 

@@ -27,7 +27,7 @@ class Pipeline:
         record: Record,
         workspace: Workspace,
     ) -> None:
-        self._args, self._config = args, config
+        self._args, self._config, self._stages = args, config, 2 if args.publish else 3
         self._record, self._workspace = record, workspace
         self._name, self._model = only_model(config)
         self._scale = ON_GPU if hardware.describe().gpus else ON_CPU
@@ -38,28 +38,34 @@ class Pipeline:
         )
         self.head = free_name("trained", self._model)
         """The new drafter's name in the config."""
-        own = (name for name, each in self._model.drafters.items() if each.model == record.start)
+        # One with `updates` would be measured as its kept revision.
+        plain = {name: each for name, each in self._model.drafters.items() if not each.updates}
+        own = (name for name, each in plain.items() if each.model == record.start)
         self.given = record.start and next(own, free_name("given", self._model))
         """That of the head that is continued."""
 
-    def learn(self, prompts: Split) -> None:
-        record, workspace, stages = self._record, self._workspace, 2 if self._args.publish else 3
+    def answer(self, prompts: Split) -> None:
+        record, workspace = self._record, self._workspace
         if not record.learning and not (record.answered and self._answers.are_checked):
-            say(f"[1/{stages}] The target answers the prompts")
+            say(f"[1/{self._stages}] The target answers the prompts")
             self._fitting.rehearse()
             notes = self._answers.collect(prompts.training, self._fitting.check_logits)
             record.notes = list(dict.fromkeys([*record.notes, *notes]))
             record.answered = True
             workspace.save(record)
+
+    def learn(self) -> None:
+        record, workspace = self._record, self._workspace
         if not record.learning:
-            say(f"[2/{stages}] A head for {record.method} learns from the answers")
+            say(f"[2/{self._stages}] A head for {record.method} learns from the answers")
             record.learning = self._fitting.train(on_gpu=self._scale is ON_GPU)
             workspace.save(record)
         workspace.discard_training_files()
 
     def run(self, prompts: Split) -> Results:
         record, workspace = self._record, self._workspace
-        self.learn(prompts)
+        self.answer(prompts)
+        self.learn()
         say(f"[3/3] The head is measured on the {len(prompts.aside)} prompts set aside")
         results = self._judge(prompts)
         if self.given and workspace.given.exists() and drafts_worse(results, self.head, self.given):

@@ -112,13 +112,16 @@ class Rounds:
         traffic = self._traffic(workspace.path)
         spec = plan_head(self._name, self._model, args.method, start)
         workspace.cap(spec, args.max_disk_gb)
-        head = f"continues {start}" if start else "makes a new head"
+        head = "continues the head that serves" if start else "makes a new head"
         say(f"This round takes {traffic.summary}, and {head}.")
         record = Record(method=spec.method, start=start, identity={})
         workspace.begin(record, traffic.prompts)
         if traffic.until is not None:
             note_head(args.prompts, folder.path, self._base, traffic.owners)
-        Pipeline(args, self._config, spec, record, workspace).learn(traffic.prompts)
+        Pipeline(args, self._config, spec, record, workspace).answer(traffic.prompts)
+        # The last round's revision may have won its trial meanwhile.
+        record.start = self._start()
+        Pipeline(args, self._config, spec, record, workspace).learn()
         say(report.summary(record))
         assert record.learning
         if record.learning.best.step or not start:
