@@ -27,6 +27,8 @@ from draftgate.measuring.client import connect, in_streams
 from tests.harness import Gateway, environment, serve
 
 SUPPORT_MINUTES, ROUNDS = 1, 10
+# In bfloat16 a tie between two tokens falls either way, even with no drafter.
+ENTRY = {"model": MODEL, "engine": auto.ENGINE | {"dtype": "float32"}, "env": ONE_THREAD}
 
 
 class Pair:
@@ -57,6 +59,10 @@ def ask(gateway: Gateway, prompts: list[str], streams: int) -> tuple[Run, list[l
     clock = cpu_clock(gateway.process.pid)
     began, answers = clock(), asyncio.run(send())
     return Run(sum(map(len, answers)), clock() - began), answers
+
+
+def static_server(head: dict) -> contextlib.AbstractContextManager[Gateway]:
+    return serve({"models": {"bench": ENTRY | {"drafter": head}}})
 
 
 def take(prompts: Iterator[str], count: int) -> list[str]:
@@ -130,16 +136,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder, head = Path(temporary), {"model": str(args.head.absolute())}
         revisions = RevisionFolder(folder / "revisions")
-        entry = {
-            "model": MODEL,
-            "engine": auto.ENGINE,
-            "env": ONE_THREAD,
-            "capture": str(folder / "traffic"),
-        }
+        entry = ENTRY | {"capture": str(folder / "traffic")}
         config = {"models": {"bench": entry | {"drafter": head | {"updates": str(revisions.path)}}}}
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
         with serve(config) as learning:
-            with auto.served(MODEL, head) as static:
+            with static_server(head) as static:
                 first = Pair(learning, static)
                 with trainer(folder):
                     drift(first, cooking, args.minutes)
@@ -152,8 +153,8 @@ def main() -> None:
                     "After the drift ÷ static, 1 stream",
                     [first.measure(take(cooking, 2)) for _ in range(ROUNDS)],
                 )
-            with auto.served(
-                MODEL, {"model": str(shutil.copytree(revisions.kept(), folder / "kept"))}
+            with static_server(
+                {"model": str(shutil.copytree(revisions.kept(), folder / "kept"))}
             ) as alike:
                 on_trial(second := Pair(learning, alike), revisions, cooking, pauses)
             restarts = sum(learning.model()["restarts"].values())

@@ -52,8 +52,9 @@ def settings(job: Job, corpus: Corpus, start: Path, gpus: int) -> Any:
     if not on_gpu and cpu.emulates_bfloat16():
         chosen["hidden_states_dtype"] = "float32"
     if job.start:
-        # A lower rate, so that it keeps what it knows.
-        chosen |= {"from_pretrained": str(start), "lr": 2e-4 if on_gpu else 5e-4}
+        # A lower rate, so that it keeps what it knows. A CPU's round has too few steps for that.
+        on_cpu = 2e-3 if job.is_revision else 5e-4
+        chosen |= {"from_pretrained": str(start), "lr": 2e-4 if on_gpu else on_cpu}
     else:
         chosen |= {"target_layer_ids": job.taps, "lr": 1e-3 if on_gpu else 2e-3}
         size = min(1 << corpus.distinct_tokens.bit_length(), _LARGEST_VOCABULARY)
