@@ -131,7 +131,7 @@ def on_trial(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("head", type=Path)
-    parser.add_argument("--minutes", type=int, default=18, help="of traffic, with the trainer on")
+    parser.add_argument("--minutes", type=int, default=20, help="of traffic, with the trainer on")
     args, cooking = parser.parse_args(), iter(kitchen.questions(2500))
     with tempfile.TemporaryDirectory() as temporary:
         folder, head = Path(temporary), {"model": str(args.head.absolute())}

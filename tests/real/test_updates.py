@@ -29,7 +29,8 @@ BROKEN = {
     "2-nan": (lambda _, t: t["fc.weight"][0].fill_(torch.nan), "holds NaN"),
     "3-wider": (lambda c, _: c.update(intermediate_size=128), "intermediate_size is 128"),
     "4-gap": (lambda _, t: t.pop("norm.weight"), "norm.weight is absent"),
-    "5-cut": (None, "deserializ"),
+    "5-cut": (None, "cut short"),
+    "5-integers": (lambda _, t: t.update({"fc.weight": t["fc.weight"].char()}), "torch.int8"),
 }
 
 

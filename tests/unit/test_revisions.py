@@ -48,7 +48,7 @@ class Engine:
 
 async def replica(folder):
     store, engine = Store(str(folder)), Engine()
-    rollout = Rollout("m", store, Loader("m", engine, store.folder, HEAD, TARGET), None, Counter())
+    rollout = Rollout("m", store, Loader(engine, store.folder, HEAD, TARGET), None, Counter())
     await rollout.start()
     rollout.engine = engine
     return rollout
@@ -112,7 +112,7 @@ async def test_going_back_lasts_until_a_new_revision_wins(tmp_path):
 
 
 async def test_a_half_written_revision_is_tried_once_it_is_whole(tmp_path):
-    (tmp_path / "1-150").mkdir()
+    (publish(tmp_path, "1-150") / "model.safetensors").unlink()
     await look(one := await replica(tmp_path))
     assert one.loader.failures["1-150"].tries == 1 and one.serving == "base"
     shutil.copytree(checkpoint("eagle3"), tmp_path / "1-150", dirs_exist_ok=True)
@@ -137,6 +137,25 @@ async def test_a_damaged_state_changes_nothing_that_serves(tmp_path, text):
     (tmp_path / "state.json").write_text(text)
     await look(one)
     assert one.engine.loaded == "1-150" and history(tmp_path) == [("1-150", "kept")]
+
+
+async def test_a_pin_on_the_base_outlasts_a_damaged_state(tmp_path):
+    publish(tmp_path, "1-150")
+    await (one := await replica(tmp_path)).select("base", True)
+    (tmp_path / "state.json").write_text("{")
+    await look(one)
+    assert RevisionFolder(tmp_path).read().pinned
+
+
+async def test_no_fallback_is_to_what_an_operator_left_and_unpinning_selects_nothing(tmp_path):
+    one = await replica(tmp_path)
+    for name in ("1-150", "2-200"):
+        publish(tmp_path, name)
+        await look(one)
+    await one.select("1-150", True)
+    (tmp_path / "1-150/model.safetensors").unlink()
+    await (other := await replica(tmp_path)).select(None, False)
+    assert (other.engine.loaded, other.store.state.serving) == ("base", "1-150")
 
 
 async def test_a_newer_format_is_left_as_it_is(tmp_path):
@@ -195,6 +214,8 @@ def test_the_ranks_counts_add_up_and_one_ranks_error_is_the_engines():
     ("source", "change", "reason"),
     [
         ("dflash", None, "the method is dflash"),
+        ("eagle3", lambda c, _: c.update(rms_norm_eps=0.1), "rms_norm_eps is 0.1"),
+        ("eagle3", lambda c, _: c.update(rope_scaling={"factor": 8}), "RoPE's factor is 8"),
         ("wrong_width", None, "hidden_size is 258, and in the running head 128"),
         (
             "eagle3",
@@ -236,12 +257,15 @@ def test_a_new_name_sorts_after_all_the_others_whatever_the_clock_says(names, ti
 def test_pruning_keeps_the_first_the_newest_and_all_that_are_in_use(tmp_path):
     folder = RevisionFolder(tmp_path)
     for number in range(1, 21):
-        (tmp_path / str(number)).mkdir()
+        (publish(tmp_path, str(number)) / ".published").write_text(str(number))
+    shutil.copytree(tmp_path / "2", tmp_path / "0")  # Somebody's copy.
+    (tmp_path / "0-notes").mkdir()
     with folder.changing() as state:
         state.history = [Event(revision=name, result="kept") for name in "234"]
         state.serving, state.pinned, state.trying = "6", True, "8"
     folder.prune(["10"])
-    assert list(map(int, folder.names())) == [1, 3, 4, 6, 8, 10, *range(16, 21)]
+    assert list(map(int, folder.names())) == [0, 1, 3, 4, 6, 8, 10, *range(16, 21)]
+    assert (tmp_path / "0-notes").exists()
 
 
 def test_a_folder_in_format_1_opens_whole():

@@ -152,6 +152,21 @@ def test_what_a_killed_round_left_is_private_and_gone_after_the_next(loop, monke
     assert len(loop.folder.names()) == 1 and files_with_text() == []
 
 
+def test_a_folder_that_holds_no_head_is_neither_continued_nor_served(loop):
+    (loop.folder.path / "logs").mkdir(parents=True)
+    loop.run()
+    assert not (loop.folder.path / "draftgate.yaml").exists()
+    loop.capture("old", 60, 600)
+    assert loop.run()[0] == 0 and loop.learned[0][0] is None
+
+
+def test_a_mistake_in_the_command_ends_the_rounds_at_once(loop):
+    assert "Check --prompts" in loop.run("--every", "6h", "--prompts", "no-such-folder")[1]
+    shutil.rmtree(loop.folder.path)
+    loop.folder.path.touch()
+    assert loop.run("--every", "6h")[0] == 2
+
+
 def test_a_second_trainer_skips_its_round(loop):
     loop.capture("old", 60, 600)
     loop.folder.path.mkdir()

@@ -61,12 +61,18 @@ def _forget(folder: Path, names: list[str], tenants: set[str]) -> int:
             "left. To be sure of those, delete their files."
         )
     if heads:
-        print("These heads were trained on such records, and may reveal them. Train them anew:")
+        print(
+            "These heads were trained on such records, and may reveal them. Train them anew, "
+            "and for a folder of revisions name a new one:"
+        )
         print(*(f"  {printable(head)}" for head in heads), sep="\n")
     else:
         print("No head is known to have been trained on them. One trained on a copy is not known.")
     if removed:
-        print("The --out folders of `tune` and `train` keep the prompts that they used.")
+        print(
+            "The --out folders of `tune` and `train` keep the prompts that they used. So does "
+            "`.trainer` in a folder of revisions, during a round and after one that was killed."
+        )
     if seen["unkeyed"]:
         raise DraftgateError(
             f"{seen['unkeyed']:,} records could not be searched for that user, since they were not "

@@ -70,7 +70,8 @@ class Supervisor:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self._status.warnings, *self.kept.adapters.warnings, *self.kept.updates.warnings]
+        of_updates = self.kept.updates.warnings if self._status.is_up else []
+        return [*self._status.warnings, *self.kept.adapters.warnings, *of_updates]
 
     @property
     def is_settled(self) -> bool:

@@ -62,7 +62,11 @@ class Rounds:
         )
 
     def repeat(self, seconds: float, then: Callable[[], None]) -> None:
-        """Until interrupted."""
+        """Until interrupted. A mistake in the command ends it at once."""
+        with contextlib.suppress(BlockingIOError), self._turn():
+            pass
+        if not (self._args.prompts.exists() or self._reads_own_capture):
+            raise ConfigError(f"there is no {self._args.prompts}. Check --prompts")
         while True:
             due = time.monotonic() + seconds
             try:
@@ -84,7 +88,7 @@ class Rounds:
                     self._learn(Workspace(Folder(private)))
                 except TooFew as lack:
                     say(f"This round is skipped: {lack}")
-                if self.folder.names():
+                if self.folder.own_names():
                     then()
         except BlockingIOError:
             say(f"This round is skipped: another trainer is at work on {self.folder.path}")
@@ -93,7 +97,7 @@ class Rounds:
         """With a drafter that takes the revisions, selected."""
         model, base = (
             config.models[self._name],
-            self._base or str(self.folder.path / self.folder.names()[0]),
+            self._base or str(self.folder.path / self.folder.own_names()[0]),
         )
         selected = (
             model.drafters.get(model.drafter) if self._base and not self._args.start else None
@@ -136,16 +140,20 @@ class Rounds:
 
     def _start(self) -> str | None:
         """With no head in the config, servers have the first revision as their own."""
-        first = (str(self.folder.path / name) for name in self.folder.names())
+        first = (str(self.folder.path / name) for name in self.folder.own_names())
         return str(kept) if (kept := self.folder.kept()) else self._base or next(first, None)
+
+    @property
+    def _reads_own_capture(self) -> bool:
+        capture = self._model.capture
+        return bool(capture and Path(capture.dir).resolve() == self._args.prompts.resolve())
 
     def _traffic(self, scratch: Path) -> RoundsTraffic:
         args, capture = self._args, self._model.capture
-        is_own = capture and Path(capture.dir).resolve() == args.prompts.resolve()
-        if is_own and not args.prompts.exists():
+        if self._reads_own_capture and not args.prompts.exists():
             raise TooFew(f"no server has captured anything in {args.prompts} yet")
         audience, state = replace(self._audience, scratch=scratch), self.folder.read() or State()
-        max_age = capture.max_age if capture and is_own else None
+        max_age = capture.max_age if capture and self._reads_own_capture else None
         return read_round(args.prompts, audience, state, max_age, args.encoding)
 
     @contextlib.contextmanager

@@ -10,13 +10,15 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from draftgate.drafters.checkpoints.files import read_file
 from draftgate.drafters.revisions.state import FORMAT_VERSION, State
 from draftgate.errors import ConfigError
 from draftgate.messages.updates import BASE
 
 STATE = "state.json"
 _INCOMING, _OUTGOING, _LOCK = ".incoming", ".outgoing", ".state.lock"
-_NOT_REVISIONS = (BASE, "lost+found")
+_MARK = ".published"
+"""In a revision that `publish` made, its name."""
 _NEWEST_KEPT, _SERVED_KEPT = 5, 3
 
 
@@ -25,13 +27,18 @@ class RevisionFolder:
         self.path = Path(path).absolute()
 
     def names(self) -> list[str]:
-        """The oldest first."""
+        """Of the subfolders that hold a checkpoint, or a part of one. The oldest first."""
         try:
-            entries = [entry.name for entry in self.path.iterdir() if entry.is_dir()]
+            entries = [entry.name for entry in self.path.iterdir() if _has_checkpoint(entry)]
         except FileNotFoundError:
             return []
         named = (name for name in entries if name.isprintable() and name[0] != ".")
-        return sorted((name for name in named if name not in _NOT_REVISIONS), key=order)
+        return sorted((name for name in named if name != BASE), key=order)
+
+    def own_names(self) -> list[str]:
+        """Those that a trainer has published here. It deletes no other, and starts from none."""
+        marks = {name: self.path / name / _MARK for name in self.names()}
+        return [name for name, mark in marks.items() if read_file(mark, 0, 256) == name.encode()]
 
     def name_of(self, checkpoint: str) -> str | None:
         """If that checkpoint is one of the revisions."""
@@ -79,9 +86,10 @@ class RevisionFolder:
         """Only one trainer at a time may call this."""
         shutil.rmtree(draft := self.path / _INCOMING, ignore_errors=True)
         draft.mkdir()
-        for file in head.iterdir():
+        for file in head.glob("[!.]*"):
             _sync(shutil.copyfile(file, draft / file.name))
         name = next_name(self.names(), time.time())
+        (draft / _MARK).write_text(name, "utf-8")
         draft.rename(self.path / name)
         return name
 
@@ -90,12 +98,21 @@ class RevisionFolder:
         shutil.rmtree(trash := self.path / _OUTGOING, ignore_errors=True)
         trash.mkdir()
         with self.changing() as state:  # So that none is selected meanwhile.
-            names, in_use = self.names(), (state.trying, *state.fallbacks[:_SERVED_KEPT], *needed)
+            names, in_use = (
+                self.own_names(),
+                (state.trying, *state.fallbacks[:_SERVED_KEPT], *needed),
+            )
             old = [name for name in names[1:-_NEWEST_KEPT] if name not in in_use]
             for name in old:
                 (self.path / name).rename(trash / name)
         shutil.rmtree(trash)
         return old
+
+
+def _has_checkpoint(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return (folder / "config.json").exists() or any(folder.glob("*.safetensors"))
+    return False
 
 
 def order(name: str) -> tuple[list[str | int], str]:
@@ -106,10 +123,8 @@ def order(name: str) -> tuple[list[str | int], str]:
 
 def next_name(earlier: list[str], now: float) -> str:
     """The time, unless that would not sort last: a clock was wrong, or someone named one."""
-    name, last = (
-        time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now)),
-        max(earlier, key=order, default=""),
-    )
+    name = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
+    last = max(earlier, key=order, default="")
     if order(name) > order(last):
         return name
     counted = re.fullmatch(r"(.*\+)([0-9]+)", last)

@@ -18,10 +18,14 @@ _RESTART = "To serve it, make it the drafter's `model`, with a new folder for `u
 def files_of(revision: Path, head: Checkpoint | None, target: str) -> tuple[str, ...]:
     """Its files of weights. Raises `Unreadable` with the reason why it does not fit."""
     files = LocalFiles(revision)
-    new, names = Checkpoint(str(revision), files), files.weight_files()
+    names = files.weight_files()
     if not names or not all((revision / name).is_file() for name in names):
         raise Unreadable("it has no safetensors files, and no other kind is read.")
-    own_tensors = _tensors(new)
+    try:
+        own_tensors = _tensors(new := Checkpoint(revision.name, files))
+    except Unreadable as error:
+        cause, *_advice = str(error).rsplit(". ", 1)  # That is for a checkpoint which a user names.
+        raise Unreadable(cause) from error
     if named := formats.named_target(new):
         allowed = (target, formats.named_target(head) if head else named)
         if base_name(named) not in map(base_name, allowed):
@@ -51,13 +55,22 @@ def _settings(head: Checkpoint) -> dict[str, object]:
     """All that vLLM builds a head by."""
     method, taps, text = formats.identify(head).method, formats.taps(head), head.text
     own = {**head.config.values, **head.config.section("dflash_config").values}
+    rope = {
+        **text.values,
+        **text.section("rope_scaling").values,
+        **text.section("rope_parameters").values,
+    }
     return {
         "the method": method,
         **{key: head.count(key) for key in _SIZES},
         "draft_vocab_size": head.count("draft_vocab_size") or head.count("vocab_size"),
         "the tapped layers": taps and [tap + taps.offset for tap in taps.written],
         "the trained length": formats.trained_length(head, method),
-        "rope_theta": text.section("rope_parameters").get("rope_theta") or text.get("rope_theta"),
+        **{key: text.get(key) for key in ("rms_norm_eps", "hidden_act")},
+        **{
+            f"RoPE's {key}": rope.get(key)
+            for key in ("rope_theta", "factor", "partial_rotary_factor")
+        },
         "mask_token_id": own.get("mask_token_id"),
         **{key: bool(own.get(key)) for key in _SWITCHES},
     }

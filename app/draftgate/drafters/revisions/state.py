@@ -45,11 +45,15 @@ class State(BaseModel):
 
     @property
     def fallbacks(self) -> list[str]:
-        """The one that serves, and then those that served before it, the latest first."""
-        served = (
-            e.revision for e in reversed(self.history) if e.result in ("kept", "selected", "pinned")
-        )
-        return list(dict.fromkeys([self.serving, *served, BASE]))
+        """The one that serves, and then those before it. None that an operator has left is."""
+        served: list[str] = []
+        for event in self.history:
+            if event.result in ("selected", "pinned"):
+                is_known = event.revision in served
+                del served[served.index(event.revision) if is_known else -1 :]
+            if event.result in ("kept", "selected", "pinned"):
+                served.append(event.revision)
+        return list(dict.fromkeys([self.serving, *reversed(served), BASE]))
 
     def note(self, event: Event, passed: Iterable[str], present: Iterable[str]) -> None:
         """`passed` get no trial after this."""

@@ -169,7 +169,7 @@ class Steering:
         controller = self._controller if self._auto else None
         return LengthReport(
             setting=AUTO if controller else self._fixed,
-            current=controller.current if controller else self._fixed,
+            current=self._current(controller),
             steerable=self._steerable,
             fault=self._fault,
             stays_off=bool(controller and controller.stays_off),
@@ -181,6 +181,11 @@ class Steering:
             unskippable=self._skipping.obstacle if 0 in self._plan.candidates else None,
             lacks_kv_room=self._skipping.lacks_kv_room,
         )
+
+    def _current(self, controller: Controller | None) -> int:
+        if self._turn:
+            return self._turn.length
+        return controller.current if controller else self._fixed
 
     def admit(self, request: Any) -> None:
         self._copying.admit(request)

@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load
 from vllm.config import set_current_vllm_config
 
 from draftgate.engine.updates.weights import LARGEST, Head, Snapshot, Tensors
 from draftgate.messages.updates import BASE, HeadOrder, HeadReport
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Revisions:
@@ -70,10 +73,17 @@ class Revisions:
             for name, tensor in tensors.items():
                 self._check(name, tensor)
             future.set_result(tensors)
+        except SafetensorError as error:
+            future.set_exception(ValueError(f"a file of it is cut short or damaged ({error})"))
         except Exception as error:
             future.set_exception(error)
 
     def _check(self, name: str, tensor: Any) -> None:
+        wanted = (torch.int32, torch.int64) if "d2t" in name else _FLOATS
+        if tensor.dtype not in wanted and "t2d" not in name:
+            raise ValueError(
+                f"its tensor {name} is of {tensor.dtype}, which the head does not take"
+            )
         if "d2t" in name:
             # An index past the vocabulary would kill the engine at its first draft.
             tokens = torch.arange(len(tensor)) + tensor

@@ -8,7 +8,7 @@ import aiohttp
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.metrics_core import Metric
 
-from draftgate.errors import DraftgateError
+from draftgate.errors import ConfigError, DraftgateError
 from draftgate.gateway.api import views
 from draftgate.gateway.errors import ApiError
 from draftgate.speculation.trial import Verdict
@@ -55,6 +55,8 @@ async def select(supervisor: Supervisor, change: views.RevisionChange) -> None:
         await rollout.select(change.revision, change.pin)
     except UnknownRevision as error:
         raise ApiError(400, "unknown_revision", str(error)) from None
+    except ConfigError as error:
+        raise ApiError(409, "no_updates", f"{error}.") from None
     except NotLoaded as error:
         raise ApiError(422, "bad_revision", f"The revision is not loaded: {error}.") from None
     except (DraftgateError, OSError, aiohttp.ClientError, RuntimeError) as error:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections import Counter
 
 from draftgate.drafters.checkpoints.checkpoint import Checkpoint, CheckpointCache
@@ -13,8 +12,6 @@ from draftgate.supervisor.engine.client import EngineClient
 from draftgate.supervisor.updates.loader import Loader, NotLoaded, Unsupported
 from draftgate.supervisor.updates.rollout import Rollout
 from draftgate.supervisor.updates.store import Store
-
-log = logging.getLogger(__name__)
 
 _START_SECONDS = 120
 
@@ -39,6 +36,17 @@ class Updates:
             found.append(
                 f"the kept revision, {kept}, is gone. Revision {rollout.serving} serves {lasts}"
             )
+        elif kept in rollout.loader.failures:
+            found.append(f"revision {rollout.serving} serves in the place of the kept one, {kept}")
+        elif (
+            kept != BASE
+            and rollout.published not in (None, rollout.store.published[kept])
+            and kept == rollout.serving
+        ):
+            found.append(
+                f"the folder of revision {kept} has changed since it was loaded, and a restart "
+                "would serve it with no trial. Publish new weights under a new name"
+            )
         return list(filter(None, found))
 
     async def restore(self, client: EngineClient, name: str, target: str, plan: Plan) -> str | None:
@@ -49,16 +57,14 @@ class Updates:
         store = self._stores.setdefault(path, Store(path))
         source = str(plan.speculation.vllm_config.get("model"))
         head = await asyncio.to_thread(_opened, source, plan)
-        loader = Loader(name, client, store.folder, head, target)
+        loader = Loader(client, store.folder, head, target)
         rollout = Rollout(name, store, loader, store.folder.name_of(source), self.counts)
         try:
             # A hung volume must not keep the model from serving.
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(rollout.start(), _START_SECONDS)
         except (Unsupported, NotLoaded) as error:
-            warning = f"`updates` does not apply, so the drafter's own checkpoint serves: {error}"
-            log.warning("%s: %s", name, warning)
-            return warning
+            return f"`updates` does not apply, so the drafter's own checkpoint serves: {error}"
         self.rollout = rollout
         return None
 

@@ -1,7 +1,6 @@
 """Checks a revision and has an engine load it, and remembers those that failed."""
 
 import asyncio
-import logging
 import time
 from dataclasses import dataclass
 from typing import Literal
@@ -13,8 +12,6 @@ from draftgate.drafters.revisions.shape import files_of
 from draftgate.errors import DraftgateError
 from draftgate.messages.updates import BASE, HeadOrder, HeadReport
 from draftgate.supervisor.engine.client import EngineClient
-
-log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 300
 _READ_SECONDS = 600
@@ -43,7 +40,6 @@ class Failure:
 class Loader:
     def __init__(
         self,
-        name: str,
         client: EngineClient,
         folder: RevisionFolder,
         head: Checkpoint | None,
@@ -52,7 +48,7 @@ class Loader:
         self.failures: dict[str, Failure] = {}
         self.pause: float | None = None
         """The seconds for which the last load of a new revision held up the engine."""
-        self._name, self._client, self._folder = name, client, folder
+        self._client, self._folder = client, folder
         self._head, self._target = head, target
 
     async def order(
@@ -80,8 +76,6 @@ class Loader:
         except (Unreadable, NotLoaded, OSError) as error:
             await self.order("serve", back)
             reason, earlier = str(error).rstrip("."), self.failures.get(revision)
-            if not earlier or earlier.reason != reason:
-                log.error("%s: revision %s is not loaded: %s", self._name, revision, reason)
             tries = earlier.tries + 1 if earlier else 1
             self.failures[revision] = Failure(reason, tries, time.monotonic(), stamp)
             raise NotLoaded(reason) from error

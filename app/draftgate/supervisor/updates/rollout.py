@@ -9,6 +9,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal
 
+import aiohttp
+
 from draftgate.drafters.revisions.folder import order
 from draftgate.drafters.revisions.state import Event, State
 from draftgate.errors import DraftgateError
@@ -105,7 +107,8 @@ class Rollout:
             def change(state: State) -> None:
                 # Or the revision that the operator has just left would be tried at once.
                 state.note(event, present if revision else (), present)
-                state.serving, state.pinned = serving, bool(pin)
+                state.pinned = bool(pin)
+                state.serving = serving if revision or pin else state.serving
 
             await self.store.change(change)
             log.info("%s: an operator has %s revision %s", self._name, event.result, serving)
@@ -120,9 +123,9 @@ class Rollout:
             except Exception as error:
                 # Serving goes on whatever the folder does, and a lost engine has its own watch.
                 trouble = f"`updates` is held up: {error}"
-                if trouble != self.trouble:
-                    is_known = isinstance(error, OSError | DraftgateError)
-                    log.warning("%s: %s", self._name, trouble, exc_info=not is_known)
+                is_known = isinstance(error, OSError | DraftgateError | aiohttp.ClientError)
+                if trouble != self.trouble and not is_known:
+                    log.exception("%s: a fault in draftgate's handling of revisions", self._name)
                 self.trouble = trouble
                 with contextlib.suppress(Exception):
                     await self._end_trial()
@@ -141,9 +144,8 @@ class Rollout:
             await self._advance(self.running)
         elif may_try and not state.pinned:
             # Replicas try the same one. Otherwise the newest, which has learned from the latest.
-            for name in sorted(open_ones, key=lambda each: (each == state.trying, order(each)))[
-                ::-1
-            ]:
+            open_ones.sort(key=lambda each: (each == state.trying, order(each)), reverse=True)
+            for name in open_ones:
                 if await self.loader.is_due(name) and await self._begin(name):
                     break
 
@@ -239,6 +241,10 @@ class Rollout:
         )
 
     async def _end_trial(self) -> None:
+        if self.running:
+            log.info(
+                "%s: the trial of %s ends here with no result", self._name, self.running.revision
+            )
         self.running = None
         if self._unsettled:
             await self.loader.order("serve", self.serving)

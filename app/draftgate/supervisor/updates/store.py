@@ -28,7 +28,8 @@ class Store:
     def _refresh(self) -> None:
         folder = self.folder
         # A lost state is written again, or the trainer would start one that forgets what is kept.
-        if self._unsaved or (self._saved.serving in folder.names() and not folder.read()):
+        is_lost = self._saved.history and folder.names() and not folder.read()
+        if self._unsaved or is_lost:
             self._save()
         self._saved = folder.read() or self._saved
         state = self._saved.model_copy(deep=True)
