@@ -278,6 +278,8 @@ def test_the_page_shows_the_revision_its_age_and_each_trial(page):
         "trial": trial,
         "history": history,
     }
+    trial |= {"length": 3, "pairs": 0, "new_accepted": None}
+    updates |= {"dir": "d", "revisions": [], "failures": {}, "load_seconds": None}
     Gateway([model(updates=updates)]).open(page)
     for words in (
         "r1, 2 h old, pinned",
