@@ -172,7 +172,7 @@ def test_a_models_own_settings_are_flags_too():
 
 def test_the_example_files_load():
     examples = list((ROOT / "deploy/examples").glob("*.yaml"))
-    assert [len(load([], {}, file).config.models) for file in examples] == [2, 2]
+    assert sorted(len(load([], {}, file).config.models) for file in examples) == [1, 2, 2]
 
 
 def test_none_added_to_a_line_gives_its_baseline():
