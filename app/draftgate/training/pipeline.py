@@ -73,14 +73,14 @@ class Pipeline:
             record.kept_given = True
         return results
 
-    def with_heads(self, config: Config, *wanted: str | None) -> Config:
-        """With the new head declared, and the given one too if it is among those wanted."""
+    def with_heads(self, config: Config, wanted: str | None) -> Config:
+        """With the new head declared, and the given one too if it is the one wanted."""
         method, model = self._record.method, config.models[self._name]
         drafters = {
             **model.drafters,
             self.head: Drafter(method=method, model=str(self._workspace.drafter)),
         }
-        if self.given and self.given in wanted:
+        if self.given and self.given == wanted:
             drafters.setdefault(self.given, Drafter(method=method, model=self._record.start))
         model = model.model_copy(update={"drafters": drafters})
         return config.model_copy(update={"models": config.models | {self._name: model}})

@@ -39,7 +39,7 @@ def check_fit(pair: Pairing, report: Report) -> None:
     _check_limit(pair, report)
     if pair.draft is pair.target:
         return
-    _checkcontext_of(pair, report)
+    _check_context(pair, report)
     if pair.method == "draft_model":
         _check_same_vocabulary(pair, report)
     # Another width explains every other mismatch, so it is reported alone.
@@ -278,7 +278,7 @@ def _check_limit(pair: Pairing, report: Report) -> None:
         )
 
 
-def _checkcontext_of(pair: Pairing, report: Report) -> None:
+def _check_context(pair: Pairing, report: Report) -> None:
     own, served = context_of(pair.draft), token_count(pair.options.get("max_model_len"))
     served = served or context_of(pair.target)
     if own and served and own < served:

@@ -27,11 +27,13 @@ class Store:
 
     def _refresh(self) -> None:
         folder = self.folder
+        found = folder.read()
         # A lost state is written again, or the trainer would start one that forgets what is kept.
-        is_lost = self._saved.history and folder.names() and not folder.read()
+        is_lost = not found and self._saved.history and folder.names()
         if self._unsaved or is_lost:
             self._save()
-        self._saved = folder.read() or self._saved
+            found = folder.read()
+        self._saved = found or self._saved
         state = self._saved.model_copy(deep=True)
         for change in self._unsaved:
             change(state)
