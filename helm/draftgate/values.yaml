@@ -23,7 +23,9 @@ deviceGroups: [44, 107, 109, 110, 992, 993]
 replicaCount: 1
 resources: {}               # CPU and memory; /dev/shm counts as memory
 shmSize: 16Gi
-startupSeconds: auto        # time allowed for loading; `auto` sums the models' start_timeout
+# The time allowed for loading. `auto` sums the models' start_timeout. A model that spans nodes gets
+# that time to gather its pods too.
+startupSeconds: auto
 
 # Existing Secrets. An empty name leaves that one out.
 secrets:
@@ -89,7 +91,8 @@ ingress:
   tlsSecret: ""
   annotations: {}           # laid over ingress-nginx's settings for streaming
 
-# For the Gateway API's inference extension. Install its endpoint picker yourself.
+# For the Gateway API's inference extension, with one model in the release. Install an endpoint
+# picker yourself, such as that of github.com/llm-d/llm-d-router, and name its Service here.
 inferencePool:
   enabled: false
   endpointPicker: {name: "", port: 9002, failureMode: FailOpen}
@@ -110,6 +113,7 @@ grafanaDashboard:
   labels: {grafana_dashboard: "1"}
   annotations: {}
 
+# From Kubernetes 1.27 on, a pod that is not ready may always be evicted, so it holds up no drain.
 podDisruptionBudget:
   enabled: false
   maxUnavailable: 1

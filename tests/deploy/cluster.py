@@ -108,7 +108,10 @@ def control_plane(folder):
         stack.enter_context(api)
         eventually(lambda: api.get("/readyz").is_success, apiserver, seconds=120)
         common = [f"--kubeconfig={kubeconfig}", "--leader-elect=false", "--secure-port=0"]
-        controllers = "deployment,replicaset,serviceaccount,garbagecollector,pvc-protection"
+        controllers = (
+            "deployment,replicaset,statefulset,disruption,resourceclaim-controller,"
+            "serviceaccount,garbagecollector,pvc-protection"
+        )
         start("kube-controller-manager", *common, f"--controllers={controllers}")
         start("kube-scheduler", *common)
         yield Cluster(api, kubeconfig)

@@ -12,13 +12,27 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-def restricted_namespace(cluster, name):
-    """A namespace that admits only pods of Kubernetes' strictest security level."""
-    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+def new_namespace(cluster, name, level="restricted"):
+    """By default it admits only pods of Kubernetes' strictest security level."""
+    labels = {"pod-security.kubernetes.io/enforce": level}
     cluster.call("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
     path = f"/api/v1/namespaces/{name}"
     eventually(lambda: cluster.api.get(f"{path}/serviceaccounts/default").is_success)
     return path
+
+
+def set_ready(cluster, pod, ready):
+    """What a kubelet reports of a running pod."""
+    status = {"phase": "Running", "conditions": [{"type": "Ready", "status": str(ready)}]}
+    cluster.call("PATCH", f"{pod}/status", {"status": status})
+
+
+def pods_in(cluster, namespace, count):
+    def listed():
+        pods = cluster.call("GET", f"{namespace}/pods")["items"]
+        return len(pods) == count and pods
+
+    return eventually(listed)
 
 
 def test_an_upgrade_rolls_out_on_a_cluster_whose_only_gpu_is_taken(cluster):
@@ -29,7 +43,7 @@ def test_an_upgrade_rolls_out_on_a_cluster_whose_only_gpu_is_taken(cluster):
         "status": {"capacity": room, "allocatable": room},
     }
     cluster.call("POST", "/api/v1/nodes", node)
-    pods = f"{restricted_namespace(cluster, 'rollout')}/pods"
+    pods = f"{new_namespace(cluster, 'rollout')}/pods"
 
     def placed(leaving=False):
         return [
@@ -43,8 +57,7 @@ def test_an_upgrade_rolls_out_on_a_cluster_whose_only_gpu_is_taken(cluster):
 
     cluster.helm("rollout", "install", "llm", CHART, values=MINIMAL)
     [old] = eventually(placed)
-    ready = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
-    cluster.call("PATCH", f"{pods}/{old}/status", {"status": ready})
+    set_ready(cluster, f"{pods}/{old}", True)
     eventually(lambda: deployment()["status"].get("availableReplicas"))
 
     template = deployment()["spec"]["template"]
@@ -80,7 +93,7 @@ def path_of(cluster, manifest):
 
 @pytest.mark.usefixtures("custom_kinds")
 def test_a_release_with_every_option_installs_upgrades_and_leaves_only_its_data(cluster):
-    namespace = restricted_namespace(cluster, "serving")
+    namespace = new_namespace(cluster, "serving")
     single, several = render(FLEET), render(SEVERAL_NODES)
     tester = single.pop("completion")
     del several["completion"]
@@ -125,3 +138,44 @@ def test_a_release_with_every_option_installs_upgrades_and_leaves_only_its_data(
 
     cluster.helm("serving", "uninstall", "llm")
     eventually(lambda: present() == {"data"})
+
+
+def start_group(cluster, namespace, manifests):
+    """As the LeaderWorkerSet controller does: a StatefulSet for each of the two templates."""
+    group = manifests["leaderworkerset"]["spec"]["leaderWorkerTemplate"]
+    for role in ("leader", "worker"):
+        template = group[f"{role}Template"]
+        spec = {"selector": {"matchLabels": template["metadata"]["labels"]}, "template": template}
+        path = f"/apis/apps/v1/namespaces/{namespace}/statefulsets?fieldValidation=Strict"
+        cluster.call("POST", path, {"metadata": {"name": role}, "spec": spec})
+
+
+@pytest.mark.parametrize("shape", ["group", "replicas"])
+@pytest.mark.usefixtures("custom_kinds")
+def test_a_drain_evicts_pods_that_serve_nobody_and_spares_the_last_that_serves(cluster, shape):
+    namespace = new_namespace(cluster, shape)
+    values = MINIMAL | {"podDisruptionBudget": {"enabled": True}}
+    values |= {"models": SEVERAL_NODES["models"]} if shape == "group" else {"replicaCount": 2}
+    cluster.helm(shape, "install", "llm", CHART, values=values)
+    if shape == "group":
+        start_group(cluster, shape, render(values))
+    names = [pod["metadata"]["name"] for pod in pods_in(cluster, namespace, 2)]
+    budget = f"/apis/policy/v1/namespaces/{shape}/poddisruptionbudgets/llm-draftgate"
+
+    def evictions(*ready):
+        for name, is_ready in zip(names, ready, strict=True):
+            set_ready(cluster, f"{namespace}/pods/{name}", is_ready)
+        counted = {"expectedPods": 2, "currentHealthy": sum(ready)}.items()
+        eventually(lambda: counted <= cluster.call("GET", budget)["status"].items())
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction"}
+        return [
+            cluster.api.post(
+                f"{namespace}/pods/{name}/eviction?dryRun=All",
+                json=eviction | {"metadata": {"name": name}},
+            ).status_code
+            for name in names
+        ]
+
+    assert evictions(True, True) == [201, 201]
+    assert evictions(True, False) == [429, 201]
+    assert evictions(False, False) == [201, 201]

@@ -17,6 +17,7 @@ from .tools import (
     pod_of,
     render,
     render_all,
+    templates,
 )
 
 pytestmark = pytest.mark.deploy
@@ -26,11 +27,6 @@ GROUP = "leaderworkerset.sigs.k8s.io"
 
 def spanning(**engine):
     return {"models": {"big": {"model": "a/big", "engine": {"nnodes": 2, **engine}}}}
-
-
-def templates(manifests):
-    group = manifests["leaderworkerset"]["spec"]["leaderWorkerTemplate"]
-    return group["leaderTemplate"], group["workerTemplate"]
 
 
 def selects(selector, labels):
@@ -65,6 +61,28 @@ def test_each_pod_of_a_group_gets_its_rank_and_its_share_of_the_gpus(tmp_path, s
         share = len(default_gpus(config.models["big"]))
         assert container["resources"]["limits"] == {"amd.com/gpu": share}
         assert container["readinessProbe"]["httpGet"]["path"] == ["/ready", "/health"][rank]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "values", "seconds"),
+    [
+        (2, {}, [1200, 1200]),
+        # A follower may wait for its leader, which then waits for another follower.
+        (3, {}, [1200, 1800]),
+        (3, {"startupSeconds": 50}, [50, 50]),
+    ],
+)
+def test_a_groups_pods_get_time_to_gather_and_then_to_load(nodes, values, seconds):
+    model = spanning(nnodes=nodes, pipeline_parallel_size=nodes)["models"]["big"]
+    manifests = render(MINIMAL | values | {"models": {"big": model | {"start_timeout": 600}}})
+    probes = (each["spec"]["containers"][0]["startupProbe"] for each in templates(manifests))
+    assert [probe["periodSeconds"] * probe["failureThreshold"] for probe in probes] == seconds
+
+
+@pytest.mark.parametrize(("version", "policy"), [("1.26.9", None), ("1.27.1-eks-1", "AlwaysAllow")])
+def test_the_budget_has_an_eviction_policy_where_kubernetes_knows_it(version, policy):
+    budget = render(SEVERAL_NODES, f"--kube-version={version}")["poddisruptionbudget"]
+    assert budget["spec"].get("unhealthyPodEvictionPolicy") == policy
 
 
 def test_requests_reach_leaders_only_and_keda_scales_groups():
@@ -172,7 +190,7 @@ def test_replicas_hand_requests_on_through_the_service_and_get_time_to(tmp_path,
         (FLEET | {"job": {"enabled": True, "out": "/database"}}, "job.out is /database"),
         (FLEET | {"job": {"enabled": True, "model": "qwn"}}, "job.model must be one of: qwen"),
         (FLEET | {"data": {"persistent": True, "accessMode": "ReadWriteOnce"}}, "data.accessMode"),
-        ({"inferencePool": {"enabled": True}}, "endpointPicker.name is empty"),
+        ({"inferencePool": {"enabled": True}}, "endpointPicker.name is empty.*llm-d-router"),
         ({"readinessProbe": {"period": 3}}, "'period' not allowed"),
     ],
 )

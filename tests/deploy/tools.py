@@ -109,16 +109,22 @@ def eventually(condition, process=None, seconds=60):
     pytest.fail(f"it never happened\n{process.log.read_text()[-6000:] if process else ''}")
 
 
-def render(values, *arguments):
-    """The chart's manifests by template name, for a release `llm` in the namespace `serving`."""
-    return dict(render_all(values, *arguments))
+def render(values, *arguments, **options):
+    """The chart's manifests by template name, for a release in the namespace `serving`."""
+    return dict(render_all(values, *arguments, **options))
 
 
-def render_all(values, *arguments):
-    command = ["template", "llm", CHART, "--namespace=serving", "--values=-", *arguments]
+def render_all(values, *arguments, release="llm", chart=CHART):
+    command = ["template", release, chart, "--namespace=serving", "--values=-", *arguments]
     output = run("helm", *command, input=json.dumps(values))
     documents = output.split("---\n# Source: ")[1:]
     return [(Path(d.split()[0]).stem, yaml.safe_load(d.partition("\n")[2])) for d in documents]
+
+
+def templates(manifests):
+    """Of a group's leader and of its followers."""
+    group = manifests["leaderworkerset"]["spec"]["leaderWorkerTemplate"]
+    return group["leaderTemplate"], group["workerTemplate"]
 
 
 def pod_of(manifests):

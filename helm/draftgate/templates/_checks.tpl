@@ -69,7 +69,7 @@
 
 {{- if (.inferencePool | default dict).enabled }}
 {{- if not .inferencePool.endpointPicker.name }}
-{{- fail "inferencePool.endpointPicker.name is empty. Install the inference extension's endpoint picker, and name its Service here" }}
+{{- fail "inferencePool.endpointPicker.name is empty. Install an endpoint picker, such as that of github.com/llm-d/llm-d-router, and name its Service here" }}
 {{- end }}
 {{- if gt (len .models) 1 }}
 {{- fail "an InferencePool's picker reads one queue from each pod. Give each model a release of its own" }}

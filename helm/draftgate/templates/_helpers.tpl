@@ -1,11 +1,24 @@
 {{- define "draftgate.name" -}}
-{{ .Values.nameOverride | default .Chart.Name | trunc 63 | trimSuffix "-" }}
+{{ .Values.nameOverride | default .Chart.Name | include "draftgate.label" }}
+{{- end }}
+
+{{/* Takes a text, and cuts it to what a label's value may be. */}}
+{{- define "draftgate.label" -}}
+{{ regexReplaceAll "[-_.]+$" (replace "+" "_" . | trunc 63) "" }}
+{{- end }}
+
+{{/* Takes a name and the most characters. A digest keeps names that begin alike apart. */}}
+{{- define "draftgate.shortened" -}}
+{{- $name := first . }}
+{{- if gt (len $name) (last .) }}
+{{- trunc (sub (last .) 7 | int) $name | trimSuffix "-" }}-{{ sha256sum $name | trunc 6 }}
+{{- else }}{{ $name }}{{ end }}
 {{- end }}
 
 {{- define "draftgate.fullname" -}}
 {{- $name := include "draftgate.name" . }}
 {{- $joined := contains $name .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name $name) }}
-{{- .Values.fullnameOverride | default $joined | trunc 63 | trimSuffix "-" }}
+{{- .Values.fullnameOverride | default $joined | include "draftgate.label" }}
 {{- end }}
 
 {{- define "draftgate.releaseLabels" -}}
@@ -21,9 +34,9 @@ app.kubernetes.io/component: server
 
 {{- define "draftgate.labels" -}}
 {{ include "draftgate.selectorLabels" . }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/version: {{ include "draftgate.label" .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
-helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | include "draftgate.label" }}
 {{- end }}
 
 {{/* Takes the root and a dict with any of `name`, `suffix`, `labels` and `annotations`. */}}
@@ -90,13 +103,18 @@ http://{{ include "draftgate.fullname" . }}.{{ .Release.Namespace }}.svc:{{ .Val
 {{- toYaml $config }}
 {{- end }}
 
+{{/* Takes the root, and `server` or `follower`. */}}
 {{- define "draftgate.startupSeconds" -}}
+{{- $root := first . }}
 {{- $seconds := 0 }}
-{{- range .Values.models }}
+{{- range $root.Values.models }}
 {{- $model := include "draftgate.snakeKeys" . | fromJson }}
 {{- $seconds = addf $seconds ($model.start_timeout | default 3600) }}
 {{- end }}
-{{- eq (toString .Values.startupSeconds) "auto" | ternary $seconds .Values.startupSeconds | ceil | int }}
+{{- /* Each wait has a start_timeout: a follower's for its leader, the leader's for the others, the load. */}}
+{{- $waits := min (include "draftgate.nodeCount" $root) (eq (last .) "follower" | ternary 3 2) }}
+{{- $given := $root.Values.startupSeconds }}
+{{- eq (toString $given) "auto" | ternary (mulf $seconds $waits) $given | ceil | int }}
 {{- end }}
 
 {{/* Takes a variable's name and an entry of `secrets`. */}}

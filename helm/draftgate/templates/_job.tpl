@@ -90,7 +90,10 @@ spec:
 {{/* A Job's pod cannot be changed, so each gets a Job of its own, as do the model's settings. */}}
 {{- define "draftgate.jobName" -}}
 {{- if .Values.job.schedule }}
-{{- include "draftgate.fullname" . | trunc 46 | trimSuffix "-" }}-train
+{{- /* A CronJob's name has room for 52. A plain cut will do while it spares the release's own name. */}}
+{{- $name := include "draftgate.fullname" . }}
+{{- if gt (.Values.fullnameOverride | default .Release.Name | len) 46 }}{{ $name = include "draftgate.shortened" (list $name 46) }}{{ end }}
+{{- trunc 46 $name | trimSuffix "-" }}-train
 {{- else }}
 {{- $model := get .Values.models (include "draftgate.jobSubject" . | fromJson).model -}}
 {{ include "draftgate.fullname" . | trunc 48 | trimSuffix "-" }}-{{ .Values.job.command }}-{{ print (include "draftgate.jobPod" .) (toJson $model) | sha256sum | trunc 8 }}

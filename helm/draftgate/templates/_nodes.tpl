@@ -22,9 +22,7 @@
 
 {{/* Not the Service's name, as its controller makes a Service too. Pods' names grow from it. */}}
 {{- define "draftgate.groupsName" -}}
-{{- $name := include "draftgate.fullname" . }}
-{{- if gt (len $name) 38 }}{{ $name = printf "%s-%s" (trunc 31 $name | trimSuffix "-") (sha256sum $name | trunc 6) }}{{ end }}
-{{- $name }}-nodes
+{{ include "draftgate.shortened" (list (include "draftgate.fullname" .) 38) }}-nodes
 {{- end }}
 
 {{- define "draftgate.mostReplicas" -}}

@@ -23,6 +23,7 @@
 {{- define "draftgate.podTemplate" -}}
 {{- $follows := eq (last .) "follower" }}
 {{- $labels := include "draftgate.podLabels" . }}
+{{- $startup := include "draftgate.startupSeconds" . }}
 {{- with first . }}
 {{- $server := include "draftgate.server" . | fromJson }}
 {{- $spans := include "draftgate.spansNodes" . -}}
@@ -73,7 +74,7 @@ spec:
         {{- end }}
       startupProbe:
         {{- $period := dig "periodSeconds" 5 (.Values.startupProbe | default dict) }}
-        {{- $tries := divf (include "draftgate.startupSeconds" .) $period | ceil | int }}
+        {{- $tries := divf $startup $period | ceil | int }}
         {{- include "draftgate.probe" (list . "/health" 5 $tries .Values.startupProbe) | nindent 8 }}
       readinessProbe:
         {{- include "draftgate.probe" (list . ($follows | ternary "/health" "/ready") 5 2 .Values.readinessProbe) | nindent 8 }}

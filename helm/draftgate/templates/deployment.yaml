@@ -8,7 +8,7 @@ spec:
   replicas: {{ .Values.replicaCount }}
   {{- end }}
   # A stop, a load and an image pull.
-  progressDeadlineSeconds: {{ add (include "draftgate.graceSeconds" .) (include "draftgate.startupSeconds" .) 1800 }}
+  progressDeadlineSeconds: {{ add (include "draftgate.graceSeconds" .) (include "draftgate.startupSeconds" (list . "server")) 1800 }}
   strategy:
     type: RollingUpdate
     rollingUpdate:

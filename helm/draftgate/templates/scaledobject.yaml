@@ -16,6 +16,10 @@ spec:
   maxReplicaCount: {{ $scaling.maxReplicas }}
   advanced:
     horizontalPodAutoscalerConfig:
+      {{- /* KEDA refuses its own keda-hpa-NAME beyond 63 characters. */}}
+      {{- if gt (include "draftgate.fullname" . | print "keda-hpa-" | len) 63 }}
+      name: {{ include "draftgate.fullname" . | quote }}
+      {{- end }}
       # A pod takes minutes to load, and a queue is empty as soon as there are enough.
       behavior:
         scaleUp:
