@@ -174,7 +174,9 @@ def test_tune_runs_the_folder_with_its_adapter_and_tools_and_captures_nothing(
     config, replayed, tmp_path
 ):
     folder = Path(config["models"]["m"]["capture"])
-    results = tune(tmp_path, config, "--prompts", folder, "--concurrency", 6, "--seconds", 0.5)
+    # All in the first wave: whether a second is sent depends on the machine's speed.
+    load = "--concurrency", len(REQUESTS), "--seconds", 0.5
+    results = tune(tmp_path, config, "--prompts", folder, *load)
     assert (results.notes, results.arm("ngram").error) == ([], None)
     assert results.arm("ngram").verification.passed
     recorded = json.loads((tmp_path / "out/reference.json").read_text())["recordings"][1]["waves"]
