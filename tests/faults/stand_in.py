@@ -5,6 +5,7 @@ Its engine options say how it starts, and a request's `act` says what happens to
 
 import asyncio
 import hashlib
+import itertools
 import json
 import os
 import signal
@@ -125,9 +126,10 @@ async def answer(request, body):
         return await noted_stream(request, body, response)
     await response.prepare(request)
     token = event(chunk("x" * body.get("size", 4)))
-    for _ in range(0 if failed else body.get("max_tokens", 3)):
+    given = [each.encode() for each in body.get("events", ())]
+    for each in given or itertools.repeat(token, 0 if failed else body.get("max_tokens", 3)):
         await step(delay)
-        await response.write(token)
+        await response.write(each)
     if act == "crash_midway":
         await response.write(token[:20])
         await asyncio.sleep(0.2)

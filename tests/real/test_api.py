@@ -1,16 +1,19 @@
 """The API, the counters and sampling, on tiny checkpoints whose output is known."""
 
 import codecs
+import gzip
 import json
 import math
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
+import anthropic
 import openai
 import pytest
 
 from draftgate.config.vllm.versions import OLDEST
+from draftgate.gateway.body.encodings import zstd
 from tests.harness import serve, wait_for
 from tests.real import logprobs
 from tests.tiny import CHAT_PROMPT_END, ENGINE, SOFT_TABLE, checkpoint, expected_counts, greedy_text
@@ -199,6 +202,27 @@ def test_a_body_with_a_bom_and_no_content_type_is_served(gateway):
 
 
 @latest
+@latest
+@pytest.mark.parametrize(("encoding", "library"), [("gzip", gzip), ("zstd", zstd)])
+def test_a_compressed_body_gets_the_answer_of_a_plain_one(gateway, encoding, library):
+    body = {"model": "tiny", "prompt": "abc", "max_tokens": 5, "temperature": 0}
+    content = library.compress(json.dumps(body).encode())
+    headers = {"Content-Encoding": encoding}
+    answer = gateway.http.post("/v1/completions", content=content, headers=headers)
+    assert answer.json()["choices"][0]["text"] == greedy_text("abc", 5)
+
+
+@latest
+def test_anthropics_sdk_gets_an_answer_and_an_error_with_their_ids(gateway):
+    messages = anthropic.Anthropic(base_url=gateway.url, api_key="none").messages
+    asked = {"messages": CHAT["messages"], "max_tokens": 4}
+    with messages.stream(model="tiny", **asked) as stream:
+        assert stream.get_final_message().usage.output_tokens == 4 and stream.request_id
+    with pytest.raises(anthropic.NotFoundError) as caught:
+        messages.create(model="other", **asked)
+    assert caught.value.request_id == caught.value.body["request_id"]
+
+
 def test_a_client_that_leaves_frees_its_engine_slot(gateway, client):
     def generated():
         return gateway.metrics().get("vllm:generation_tokens_total", model_name="tiny")

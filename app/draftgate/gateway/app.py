@@ -15,7 +15,8 @@ from draftgate.gateway.api.admin import admin_routes
 from draftgate.gateway.buffers import Buffers
 from draftgate.gateway.errors import ApiError, describe
 from draftgate.gateway.http.access_log import Access
-from draftgate.gateway.http.auth import Guard, route_path
+from draftgate.gateway.http.auth import Guard
+from draftgate.gateway.http.scope import route_path
 from draftgate.gateway.relay.auxiliary import relay_for
 from draftgate.gateway.relay.delivery import CLIENT_LEFT
 from draftgate.gateway.relay.failover import Replicas
@@ -74,7 +75,7 @@ def create_app(
             allow_methods=settings.allowed_methods,
             allow_headers=settings.allowed_headers,
             allow_credentials=settings.allow_credentials,
-            expose_headers=["X-Request-Id", "X-Draftgate-Drafter", "Retry-After"],
+            expose_headers=["X-Request-Id", "Request-Id", "X-Draftgate-Drafter", "Retry-After"],
         )
     app.add_middleware(Access, settings=settings)
     return app
@@ -82,7 +83,7 @@ def create_app(
 
 async def _answer_error(request: Request, error: Exception) -> Response:
     if isinstance(error, ApiError):
-        return error.response()
+        return error.response(request.scope)
     if isinstance(error, HTTPException):
         message = f"{error.detail}: {request.method} is not served at this path."
         if route_path(request.scope) in CLOSED:
@@ -96,4 +97,4 @@ async def _answer_error(request: Request, error: Exception) -> Response:
         answer = ApiError(CLIENT_LEFT, "client_left", "The client left.")
     else:
         answer = ApiError(500, "internal_error", "The gateway failed. Its log has the details.")
-    return answer.response()
+    return answer.response(request.scope)

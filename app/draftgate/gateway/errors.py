@@ -1,17 +1,14 @@
-"""Errors in OpenAI's shape."""
+"""The errors that the gateway answers by itself."""
 
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from starlette.responses import Response
+from starlette.types import Scope
 
-_TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    429: "rate_limit_error",
-}
+from draftgate.gateway.http.scope import request_id, route_path
+from draftgate.messages.api_errors import Problem, id_headers
 
 
 class ApiError(Exception):
@@ -25,25 +22,18 @@ class ApiError(Exception):
         headers: Mapping[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.code, self.param, self.headers = status, code, param, headers
+        self.status, self.code, self.headers = status, code, headers or {}
+        self._problem = Problem(status, code, message, param)
 
-    def response(self) -> Response:
-        return Response(json.dumps(self._body()), self.status, self.headers, "application/json")
+    def response(self, scope: Scope) -> Response:
+        route, own_id = route_path(scope), request_id(scope)
+        headers = {**self.headers, **dict.fromkeys(id_headers(route), own_id)}
+        body = json.dumps(self._problem.body(route, own_id))
+        return Response(body, self.status, headers, "application/json")
 
-    def events(self, route: str) -> bytes:
+    def events(self, scope: Scope, sequence_number: int) -> bytes:
         """The end of a stream that cannot go on."""
-        if route.startswith(("/v1/messages", "/v1/responses")):
-            # These name their events, and have no closing marker.
-            body = {"type": "error", "code": self.code, "message": str(self), **self._body()}
-            return f"event: error\ndata: {json.dumps(body)}\n\n".encode()
-        return f"data: {json.dumps(self._body())}\n\ndata: [DONE]\n\n".encode()
-
-    def _body(self) -> dict[str, Any]:
-        other = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, other)
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
+        return self._problem.events(route_path(scope), request_id(scope), sequence_number)
 
 
 def unavailable(code: str, message: str, retry_after: int) -> ApiError:

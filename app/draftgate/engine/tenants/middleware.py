@@ -6,6 +6,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftgate.engine.tenants.context import Visit, visit
+from draftgate.messages.api_errors import Problem
 from draftgate.messages.tenants import (
     APART_HEADER,
     TENANT_HEADER,
@@ -29,8 +30,9 @@ def with_visits(app: ASGIApp, failed: list[str]) -> ASGIApp:
             message = (
                 f"Tenants cannot be kept apart on this vLLM, where {', '.join(failed)} failed."
             )
-            error = {"message": f"{message} Use a supported one.", "code": "tenants_not_apart"}
-            return await JSONResponse({"error": error}, 501)(scope, receive, send)
+            problem = Problem(501, "tenants_not_apart", f"{message} Use a supported one.")
+            body = problem.body(scope["path"], headers.get(b"x-request-id", b"").decode() or None)
+            return await JSONResponse(body, problem.status)(scope, receive, send)
         token = visit.set(own := Visit(tenant.decode(), bool(apart), apart == b"but-caches"))
         try:
             return await app(scope, receive, _with_usage(send, own))

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse, Response
+from fastapi.routing import APIRoute
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, generate_latest
 
 from draftgate import __version__
@@ -69,7 +70,7 @@ def probe_routes(fleet: Fleet) -> APIRouter:
         # Clients written for vLLM read its version from `version`.
         return {"version": installed.vllm_version(), "draftgate": __version__}
 
-    return router
+    return _with_head(router)
 
 
 def model_routes(fleet: Fleet) -> APIRouter:
@@ -144,4 +145,12 @@ def monitoring_routes(
     async def status_page() -> HTMLResponse:
         return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
+    return _with_head(router)
+
+
+def _with_head(router: APIRouter) -> APIRouter:
+    """Load balancers and uptime monitors ask with HEAD, which FastAPI does not add to a GET."""
+    for route in list(router.routes):
+        if isinstance(route, APIRoute) and route.methods == {"GET"}:
+            router.head(route.path, include_in_schema=False)(route.endpoint)
     return router

@@ -3,14 +3,17 @@
 import asyncio
 import codecs
 import io
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope
 
 from draftgate.config.schema import Server
-from draftgate.gateway.body import json_limits
+from draftgate.gateway.body import encodings, json_limits
 from draftgate.gateway.body.form_fields import peek_at_form
 from draftgate.gateway.body.json_fields import Peek, peek_at
 from draftgate.gateway.buffers import Holding
@@ -20,6 +23,7 @@ from draftgate.gateway.errors import ApiError
 # of size bounds the copies that are made, and a long prompt waits behind no huge upload.
 _LARGE = 2**22
 _INSPECTORS = ThreadPoolExecutor(1, "long-body"), ThreadPoolExecutor(1, "large-body")
+Result = TypeVar("Result")
 
 
 async def read_json(
@@ -30,8 +34,7 @@ async def read_json(
     arguments = raw, limits.max_json_depth, limits.max_json_values
     if len(raw) <= json_limits.PIECE:
         return inspect(*arguments)
-    inspector = _INSPECTORS[len(raw) > _LARGE]
-    return await asyncio.get_running_loop().run_in_executor(inspector, inspect, *arguments)
+    return await _in_thread(len(raw), inspect, *arguments)
 
 
 async def read_form(
@@ -39,11 +42,31 @@ async def read_form(
 ) -> tuple[bytes, Peek]:
     raw = await read_bytes(scope, receive, limits, holding)
     kind = next((value for name, value in scope["headers"] if name == b"content-type"), b"")
-    inspector = _INSPECTORS[len(raw) > _LARGE]
-    return raw, await asyncio.get_running_loop().run_in_executor(inspector, peek_at_form, raw, kind)
+    return raw, await _in_thread(len(raw), peek_at_form, raw, kind)
 
 
 async def read_bytes(scope: Scope, receive: Receive, limits: Server, holding: Holding) -> bytes:
+    """The body, decoded if it is compressed."""
+    encoding = encodings.encoding_of(Headers(scope=scope))
+    raw = await _receive(scope, receive, limits, holding)
+    if not (encoding and raw):
+        return raw
+    # Measured first, so that one that is too large takes no memory.
+    size = await _in_thread(len(raw), encodings.decoded_size, raw, encoding, _LARGE)
+    if _LARGE < size <= limits.max_body_bytes:
+        size = await _in_thread(size, encodings.decoded_size, raw, encoding, limits.max_body_bytes)
+    if size > limits.max_body_bytes:
+        raise _too_large(f"Decoded from {encoding}, the body", limits)
+    holding.resize(size)
+    return await _in_thread(max(size, len(raw)), encodings.decode, raw, encoding)
+
+
+async def _in_thread(size: int, function: Callable[..., Result], *arguments: object) -> Result:
+    inspector = _INSPECTORS[size > _LARGE]
+    return await asyncio.get_running_loop().run_in_executor(inspector, function, *arguments)
+
+
+async def _receive(scope: Scope, receive: Receive, limits: Server, holding: Holding) -> bytes:
     size = next((int(value) for name, value in scope["headers"] if name == b"content-length"), 0)
     # Closed at once on an error, whose traceback would keep it until a garbage collection.
     with io.BytesIO() as body:
@@ -65,11 +88,14 @@ async def read_bytes(scope: Scope, receive: Receive, limits: Server, holding: Ho
             holding.resize(body.tell())
             if not message.get("more_body") and body.tell() <= limits.max_body_bytes:
                 return body.getvalue()
-    raise ApiError(
-        413,
-        "body_too_large",
-        f"The body is larger than max_body_bytes ({limits.max_body_bytes}). Send less or raise it.",
+    raise _too_large("The body", limits)
+
+
+def _too_large(what: str, limits: Server) -> ApiError:
+    message = (
+        f"{what} is larger than max_body_bytes ({limits.max_body_bytes}). Send less or raise it."
     )
+    return ApiError(413, "body_too_large", message)
 
 
 def inspect(raw: bytes, max_depth: int, max_values: float) -> tuple[bytes, Peek]:

@@ -1,8 +1,6 @@
 """Request ids and the access log. Neither bodies, queries nor keys are ever written."""
 
 import json
-import os
-import re
 import time
 from collections.abc import Awaitable
 from datetime import UTC, datetime
@@ -11,10 +9,9 @@ from urllib.parse import quote
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from draftgate.config.schema import Server
-from draftgate.gateway.http.auth import route_path
+from draftgate.gateway.http.scope import request_id, route_path
 from draftgate.host.shortages import shortage
-
-_USABLE_ID = re.compile(rb"[!-~]{1,128}")
+from draftgate.messages.api_errors import id_headers
 
 
 class Access:
@@ -24,16 +21,15 @@ class Access:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status = time.perf_counter(), 500
-        given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
-        request_id = given if _USABLE_ID.fullmatch(given) else os.urandom(16).hex().encode()
-        state = scope.setdefault("state", {})
-        state.update(request_id=request_id.decode(), request_id_given=request_id == given)
+        route, own_id = route_path(scope), request_id(scope).encode()
+        ids = {name.encode(): own_id for name in id_headers(route)}
 
         def send_with_id(message: Message) -> Awaitable[None]:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message.get("headers", ()), (b"x-request-id", request_id)]
+                others = (each for each in message.get("headers", ()) if each[0] not in ids)
+                message["headers"] = [*others, *ids.items()]
                 if shortage.is_on:  # An idle connection would keep its descriptor from others.
                     message["headers"].append((b"connection", b"close"))
             return send(message)
@@ -41,9 +37,11 @@ class Access:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
-            if self._format != "off" and route_path(scope) not in self._unlogged:
+            if self._format != "off" and route not in self._unlogged:
                 # The relay knows better: a stream may fail after its 200.
-                self._write(scope, state.get("status", status), time.perf_counter() - began)
+                self._write(
+                    scope, scope["state"].get("status", status), time.perf_counter() - began
+                )
 
     def _write(self, scope: Scope, status: int, seconds: float) -> None:
         state, path = scope["state"], quote(scope["path"][:300], errors="replace")

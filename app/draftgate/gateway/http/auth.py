@@ -10,6 +10,7 @@ from draftgate.config.keys import PEER, Keys
 from draftgate.config.schema import Tenant
 from draftgate.gateway.errors import ApiError
 from draftgate.gateway.http.caller import PEER_HEADER, Caller, peer_token
+from draftgate.gateway.http.scope import route_path
 from draftgate.gateway.relay.routes import CONTROL_PATHS, INFERENCE_PATHS
 from draftgate.messages.tenants import TENANT_HEADER
 from draftgate.supervisor.fleet import Fleet
@@ -27,13 +28,6 @@ OPEN_PATHS = {
 }
 
 
-def route_path(scope: Scope) -> str:
-    """The path without the prefix that a proxy may have left on."""
-    path: str = scope["path"]
-    root = scope.get("root_path", "")
-    return path[len(root) :] if root and path.startswith(f"{root}/") else path
-
-
 class Guard:
     def __init__(
         self, app: ASGIApp, keys: Keys, fleet: Fleet, allowed_origins: tuple[str, ...]
@@ -44,7 +38,7 @@ class Guard:
         headers = dict(scope["headers"])
         check = self._check_peer if PEER_HEADER in headers else self._check_key
         refusal = self._check_origin(headers) or check(scope, headers)
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (refusal.response(scope) if refusal else self._app)(scope, receive, send)
 
     def _check_origin(self, headers: dict[bytes, bytes]) -> ApiError | None:
         """A page may POST anywhere without asking first, and we take any Content-Type."""

@@ -143,7 +143,10 @@ class _Bounded(HttpToolsProtocol):
 
     def _refuse(self, error: ApiError) -> None:
         self.logger.warning("Refused a request: %s", error)
-        response = error.response()
+        # The head may be unfinished, or there may be none yet.
+        path = getattr(self, "url", b"").partition(b"?")[0].decode("latin-1")
+        root = self.settings.root_path.rstrip("/")
+        response = error.response({"path": path, "root_path": root, "headers": self.headers or ()})
         lines = [f"HTTP/1.1 {error.status} {http.HTTPStatus(error.status).phrase}".encode()]
         lines += [b"%s: %s" % header for header in response.raw_headers]
         self.transport.write(b"\r\n".join([*lines, b"connection: close", b"", response.body]))

@@ -19,6 +19,7 @@ from draftgate.gateway.relay import failures, sse
 from draftgate.gateway.relay.continuation import Continuation, split
 from draftgate.gateway.relay.delivery import CLIENT_LEFT, PIECE, Data, Delivery
 from draftgate.gateway.relay.failover import Failover
+from draftgate.messages.api_errors import RESPONSES
 from draftgate.messages.tenants import USAGE_COMMENT, USAGE_HEADER, Usage
 from draftgate.supervisor.admission.gate import Gate, Unavailable
 from draftgate.supervisor.admission.quarantine import Quarantined
@@ -26,7 +27,7 @@ from draftgate.supervisor.admission.ticket import Interrupted, Reason, Ticket
 from draftgate.supervisor.engine.process import EngineProcess
 
 PER_HOP = {b"connection", b"keep-alive", b"transfer-encoding", b"te", b"trailer", b"upgrade"}
-_NOT_SENT_BACK = PER_HOP | {b"date", b"server", b"x-request-id"}
+_NOT_SENT_BACK = PER_HOP | {b"date", b"server"}
 _MILESTONES = re.compile(rb"^event: response\.(created|completed|incomplete)$", re.MULTILINE)
 # A stream that has got this many events further is past whatever killed its last engine.
 _HEADWAY = 8
@@ -68,7 +69,8 @@ class Exchange:
         self.usage: Usage | None = None
         self.on_event: Callable[[str], None] = lambda event: None
         """Is told `continued`, `cut_short` and `handed_on`."""
-        self._route, self._account, self._from_peer = route, account, from_peer
+        self._account, self._from_peer = account, from_peer
+        self._is_numbered, self._sequence_number = route.startswith(RESPONSES), -1
         self._streams = False
         self._broken_connections = 0
 
@@ -98,13 +100,13 @@ class Exchange:
 
     async def fail(self, scope: Scope, error: ApiError) -> None:
         if not self.client.has_begun:
-            await self.client.answer(scope, error.response())
+            await self.client.answer(scope, error.response(scope))
             return
         if error.status == 404:
             error = failures.cut_short("its model or its adapter has gone")
         self.client.status = error.status
         self.on_event("cut_short")
-        await self.client.finish(error.events(self._route))
+        await self.client.finish(error.events(scope, self._sequence_number + 1))
 
     async def give_way(self, scope: Scope, error: ApiError) -> None:
         """Its room has gone to another tenant, so nothing more may be kept for its client."""
@@ -281,6 +283,8 @@ class Exchange:
             events, notes = split(data)
             await self.client.pass_on(data if self._from_peer else events)
             self.continuation.passed_on(events, notes)
+            if self._is_numbered:
+                self._sequence_number = sse.last_number(events, self._sequence_number)
 
     async def _begin(self, response: aiohttp.ClientResponse, engine: EngineProcess | None) -> None:
         lowered = [(name.lower(), value) for name, value in response.raw_headers]

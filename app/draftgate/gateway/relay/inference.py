@@ -34,7 +34,7 @@ from draftgate.supervisor.names import Destination
 
 _NOT_SENT_ON = PER_HOP | {
     *(b"host", b"content-length", b"content-type", b"expect", b"accept-encoding", b"origin"),
-    *(b"proxy-authorization", b"x-request-id", b"http2-settings"),
+    *(b"proxy-authorization", b"x-request-id", b"http2-settings", b"content-encoding"),
 }
 _WITH_KEYS = _NOT_SENT_ON | {b"authorization", b"x-api-key", b"api-key"}
 

@@ -11,6 +11,7 @@ _END = b"\n\n"
 _ERROR = re.compile(
     rb'^(?:event: (?:error|response\.failed)\ndata:(.*)|data: ?(\{ ?"error".*))', re.MULTILINE
 )
+_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,18})')
 _USAGE = re.compile(rb"^%s(\d+ \d+)\n\n\Z" % USAGE_COMMENT, re.MULTILINE)
 
 
@@ -48,6 +49,12 @@ def before_error(events: bytes) -> bytes:
     found = _ERROR.search(events)
     whole, end, _ = events[: found.start() if found else None].rpartition(_END)
     return whole + end
+
+
+def last_number(events: bytes, otherwise: int) -> int:
+    """Of a Responses stream. An event gives it after the objects that could hold such a key."""
+    found = _NUMBER.match(events, events.rfind(b'"sequence_number"'))
+    return int(found[1]) if found else otherwise
 
 
 def without_usage(events: bytes) -> tuple[bytes, Usage | None]:
