@@ -86,15 +86,15 @@ class Server(Section):
     failover_url: fields.Url = None
     """Where a request goes while its model cannot serve here: the URL of the other replicas."""
     failover_timeout: Seconds = 300
-    """Seconds that the requests handed on get beyond `shutdown_timeout`, with the engines gone."""
+    """Seconds beyond `shutdown_timeout` for requests that another replica is finishing."""
     max_body_bytes: Count = 64 * 2**20
-    """Largest request body."""
+    """Largest request body, once it is decompressed."""
     max_json_depth: int = Field(128, gt=0, le=500)
     """Deepest nesting in a request body."""
     max_json_values: Count = 4_000_000
-    """Most values in a request body."""
+    """Most values in a request body. An object counts as 40, and a key as 12."""
     max_buffered_bytes: Count = _BUFFERED_BYTES
-    """Most bytes of bodies and answers that the gateway holds at once."""
+    """Most bytes of bodies and answers held at once; by default at least two largest bodies."""
     max_n: Count = 128
     """Largest `n` in a request."""
     max_sequences: Count = _SEQUENCES
@@ -232,7 +232,7 @@ class Model(Section):
     stall_timeout: Seconds = 60
     """Seconds without progress, with requests waiting, before the engine is restarted."""
     hold_timeout: Seconds | None = None
-    """Seconds that a request waits for a restart; by default 600, or three starts if longer."""
+    """Seconds that a request waits for a restart; by default three times a start, at least 600."""
     drain_timeout: Seconds = 300
     """Seconds that a swap waits for requests that cannot go on in the new engine."""
     start_timeout: Seconds = 3600

@@ -9,10 +9,12 @@ from prometheus_client.registry import Collector
 from draftgate.capture.recorder import Recorders
 from draftgate.gateway.api import revisions
 from draftgate.gateway.api.figures import figures
+from draftgate.gateway.buffers import Buffers
 from draftgate.gateway.relay.tally import Tally
 from draftgate.host.log_queue import dropped_lines
 from draftgate.speculation.lookup.matches import SOURCES
 from draftgate.supervisor.fleet import Fleet
+from draftgate.supervisor.reload.reloader import Reloader
 
 _SAMPLE = re.compile(r"([^{ ]+)(?:\{(.*)\})? ([^}]*)")
 _HAS_MODEL_NAME = re.compile(r'(?:^|",)model_name="')
@@ -38,7 +40,7 @@ _GAUGES = {
     "acceptance_rate": "Accepted tokens per draft token, over the recent window.",
     "mean_accepted_length": "One plus accepted tokens per proposal, over the recent window.",
     "output_tokens_per_second": "Tokens generated per second; 0 when idle.",
-    "position_acceptance_rate": "Share of the proposals that long accepted at a position.",
+    "position_acceptance_rate": "Accepted tokens per draft token at each position.",
     "tokens_per_step": "Tokens per decode step, steps with no draft included.",
     "proposal_length": "Mean proposal length allowed, over the recent window.",
 }
@@ -89,8 +91,16 @@ def escaped(value: str) -> str:
 
 
 class Series(Collector):
-    def __init__(self, fleet: Fleet, requests: Tally, recorders: Recorders) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        requests: Tally,
+        recorders: Recorders,
+        buffers: Buffers,
+        reloader: Reloader,
+    ) -> None:
         self._fleet, self._requests, self._recorders = fleet, requests, recorders
+        self._buffers, self._reloader = buffers, reloader
 
     def collect(self) -> Iterator[Metric]:
         totals = [
@@ -112,6 +122,10 @@ class Series(Collector):
         yield from self._capture()
         yield from revisions.series(self._fleet.models)
         yield _dropped_lines()
+        text = "Bytes of bodies and answers that count against max_buffered_bytes."
+        yield GaugeMetricFamily("draftgate_buffered_bytes", text, self._buffers.held)
+        text = "0 if the last reload of the config failed."
+        yield GaugeMetricFamily("draftgate_last_reload_successful", text, self._reloader.worked)
 
     def _events(self) -> Iterator[Metric]:
         for event, (name, text) in _EVENTS.items():
@@ -125,7 +139,9 @@ class Series(Collector):
             "draftgate_captured_requests", "Requests that capture kept.", labels=["model_name"]
         )
         dropped = CounterMetricFamily(
-            "draftgate_capture_dropped", "Samples not kept.", labels=["model_name", "reason"]
+            "draftgate_capture_dropped",
+            "Samples not kept: slow_disk, disk_error, too_large or unreadable.",
+            labels=["model_name", "reason"],
         )
         unstored = CounterMetricFamily(
             "draftgate_capture_unstored",
@@ -147,7 +163,9 @@ class Series(Collector):
         fallback = gauge("drafter_fallback", "Whether failures made the model drop its drafter.")
         in_flight = gauge("requests_in_flight", "Requests being answered or held.")
         restarts = CounterMetricFamily(
-            "draftgate_engine_restarts", "Engine restarts.", labels=["model_name", "reason"]
+            "draftgate_engine_restarts",
+            "Engine restarts: crash, stall or swap.",
+            labels=["model_name", "reason"],
         )
         for name, supervisor in self._fleet.models.items():
             up.add_metric([name], supervisor.status.is_up)
@@ -191,7 +209,9 @@ class TenantSeries(Collector):
 
 def _dropped_lines() -> Metric:
     family = CounterMetricFamily(
-        "draftgate_log_lines_dropped", "Log lines that could not be written.", labels=["log"]
+        "draftgate_log_lines_dropped",
+        "Lines not written to stdout, stderr or an engine's log.",
+        labels=["log"],
     )
     for source, count in dropped_lines.items():
         family.add_metric([source], count)

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 from fastapi.responses import HTMLResponse, Response
 from fastapi.routing import APIRoute
-from prometheus_client import CollectorRegistry, Gauge, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from draftgate import __version__
 from draftgate.capture.recorder import Recorders
@@ -112,16 +112,10 @@ def monitoring_routes(
 ) -> APIRouter:
     router = APIRouter()
     registry = CollectorRegistry()
-    registry.register(Series(fleet, requests, recorders))
+    registry.register(Series(fleet, requests, recorders, buffers, reloader))
     by_tenant = CollectorRegistry()
     by_tenant.register(TenantSeries(fleet, requests))
     ProcessCollector(registry=registry)
-    meaning = "Bytes of bodies and answers that count against max_buffered_bytes."
-    Gauge("draftgate_buffered_bytes", meaning, registry=registry).set_function(lambda: buffers.held)
-    meaning = "0 if the last reload of the config failed."
-    Gauge("draftgate_last_reload_successful", meaning, registry=registry).set_function(
-        lambda: reloader.worked
-    )
     page = resources.files(__package__).joinpath("status.html").read_bytes()
 
     @router.get("/metrics", response_class=Response)

@@ -68,15 +68,20 @@ def series(models: Mapping[str, Supervisor]) -> Iterator[Metric]:
         return GaugeMetricFamily(f"draftgate_{name}", text, labels=["model_name", *more])
 
     serving = gauge("revision_info", "The revision of the head that is kept.", "revision")
-    age = gauge("revision_age_seconds", "Since the kept revision was published.")
+    age = gauge("revision_age_seconds", "Time since the kept revision was published.")
     on_trial = gauge("revision_on_trial", "Whether a trial is under way.")
-    accepted = gauge("revision_trial_accepted", "Tokens a step in the last trial.", "head")
+    text = "Accepted tokens a step in the last trial, of the old head and the new."
+    accepted = gauge("revision_trial_accepted", text, "head")
     failing = gauge("revision_failing_loads", "Failed loads of the revisions that still wait.")
     trials = CounterMetricFamily(
-        "draftgate_revision_trials", "Trials ended here.", labels=["model_name", "result"]
+        "draftgate_revision_trials",
+        "Trials that this replica ended: kept, worse or no_better.",
+        labels=["model_name", "result"],
     )
     failures = CounterMetricFamily(
-        "draftgate_revision_load_failures", "Loads that failed.", labels=["model_name"]
+        "draftgate_revision_load_failures",
+        "Loads of a revision that failed.",
+        labels=["model_name"],
     )
     for name, supervisor in models.items():
         if not (rollout := supervisor.kept.updates.rollout):
