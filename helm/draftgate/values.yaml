@@ -17,12 +17,23 @@ vllmVersion: ""
 
 accelerator: amd            # amd, nvidia or cpu; it must match the image
 gpus: auto                  # per pod; `auto` is what the models need
+# The resource that the pods ask for, such as amd.com/cpx_nps4 for partitioned GPUs. They ask for no
+# other GPU, and tolerate a taint of this name. Default: the GPU that `resources` names, or else
+# amd.com/gpu or nvidia.com/gpu.
+gpuResource: ""
+# Dynamic Resource Allocation (Kubernetes 1.34, or 1.31 with its feature gate), for the server's
+# pods and the job's: [{name: gpus, resourceClaimTemplateName: two-gpus}]. Make the template
+# yourself, or in extraObjects. A claim given by `resourceClaimName` can bring GPUs to one pod only.
+# The claims bring the GPUs, so no GPU resource is asked for. The chart cannot count them: set `gpus`
+# to their number, and it checks that the models fit. If they are for other devices only, such as
+# network cards, set gpuResource. The container gets them all, unless `resources.claims` picks some.
+resourceClaims: []
 # With `amd`, the node's groups that may own /dev/kfd and /dev/dri/renderD*: `video`, and numbers
 # that `render` often gets. Narrow it to what `stat -c %g /dev/kfd /dev/dri/renderD128` prints.
 deviceGroups: [44, 107, 109, 110, 992, 993]
 replicaCount: 1
 resources: {}               # CPU and memory; /dev/shm counts as memory
-shmSize: 16Gi
+shmSize: 16Gi               # of /dev/shm; not used with hostIPC
 # The time allowed for loading. `auto` sums the models' start_timeout. A model that spans nodes gets
 # that time to gather its pods too.
 startupSeconds: auto
@@ -33,7 +44,7 @@ secrets:
   apiKey: {name: "", key: api-key}          # a key file: a line of `KEY [TENANT]` for each key
   adminKey: {name: "", key: admin-key}
   peerKey: {name: "", key: peer-key}        # for replicas and nodes; default: the chart's own
-# Lets an Ingress, a NodePort or a LoadBalancer render with no API key.
+# Lets an Ingress, a NodePort, a LoadBalancer or hostNetwork render with no API key.
 allowAnonymous: false
 
 # Weights and compiled kernels. They last as long as the pod, unless one of the first three is set.
@@ -72,8 +83,9 @@ leaderWorkerSet:
   annotations: {}           # such as leaderworkerset.sigs.k8s.io/exclusive-topology
 
 service:
-  type: ClusterIP
+  type: ClusterIP           # or NodePort, or LoadBalancer
   port: 8000
+  nodePort: 0               # for those two, such as 30080; 0 lets Kubernetes choose
   annotations: {}
   labels: {}
   extraPorts: []
@@ -156,11 +168,22 @@ securityContext:
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
 
+# These two apply to the server's pods and the job's. Only a namespace whose Pod Security level is
+# `privileged` admits them.
+# Share the node's IPC namespace and its /dev/shm.
+hostIPC: false
+# Use the node's network, as some RDMA setups need. The cluster's DNS still works. server.port opens
+# on the node, so it must be 1024 or above, a node takes one such pod, and an API key is required.
+# Network policies do not apply: leave networkPolicy off, and for a model that spans nodes, close
+# vLLM's ports with a firewall and set networkPolicy.betweenNodes to false.
+hostNetwork: false
+
 nameOverride: ""
 fullnameOverride: ""
 serviceAccountName: ""
 runtimeClassName: ""
 priorityClassName: ""
+schedulerName: ""           # for the server's pods and the job's, such as volcano
 commonLabels: {}
 podAnnotations: {}
 podLabels: {}

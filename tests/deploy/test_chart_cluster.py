@@ -1,7 +1,7 @@
 import pytest
 
 from .cluster import control_plane
-from .tools import CHART, FLEET, MINIMAL, SEVERAL_NODES, eventually, render
+from .tools import CHART, FLEET, MINIMAL, SEVERAL_NODES, eventually, render, templates
 
 pytestmark = pytest.mark.deploy
 
@@ -21,6 +21,17 @@ def new_namespace(cluster, name, level="restricted"):
     return path
 
 
+def add_node(cluster, name, gpus):
+    """Tainted with the name of its GPUs."""
+    room = {"cpu": "8", "memory": "64Gi", "pods": "10"} | gpus
+    node = {
+        "metadata": {"name": name, "labels": {"pool": name}},
+        "spec": {"taints": [{"key": key, "effect": "NoSchedule"} for key in gpus]},
+        "status": {"capacity": room, "allocatable": room},
+    }
+    cluster.call("POST", "/api/v1/nodes", node)
+
+
 def set_ready(cluster, pod, ready):
     """What a kubelet reports of a running pod."""
     status = {"phase": "Running", "conditions": [{"type": "Ready", "status": str(ready)}]}
@@ -36,13 +47,8 @@ def pods_in(cluster, namespace, count):
 
 
 def test_an_upgrade_rolls_out_on_a_cluster_whose_only_gpu_is_taken(cluster):
-    room = {"cpu": "8", "memory": "64Gi", "pods": "10", "amd.com/gpu": "1"}
-    node = {
-        "metadata": {"name": "mi300x"},
-        "spec": {"taints": [{"key": "amd.com/gpu", "effect": "NoSchedule"}]},
-        "status": {"capacity": room, "allocatable": room},
-    }
-    cluster.call("POST", "/api/v1/nodes", node)
+    add_node(cluster, "mi300x", {"amd.com/gpu": "1"})
+    values = MINIMAL | {"nodeSelector": {"pool": "mi300x"}}
     pods = f"{new_namespace(cluster, 'rollout')}/pods"
 
     def placed(leaving=False):
@@ -55,17 +61,17 @@ def test_an_upgrade_rolls_out_on_a_cluster_whose_only_gpu_is_taken(cluster):
     def deployment():
         return cluster.call("GET", "/apis/apps/v1/namespaces/rollout/deployments/llm-draftgate")
 
-    cluster.helm("rollout", "install", "llm", CHART, values=MINIMAL)
+    cluster.helm("rollout", "install", "llm", CHART, values=values)
     [old] = eventually(placed)
     set_ready(cluster, f"{pods}/{old}", True)
     eventually(lambda: deployment()["status"].get("availableReplicas"))
 
     template = deployment()["spec"]["template"]
-    cluster.helm("rollout", "upgrade", "llm", CHART, "--set=service.port=80", values=MINIMAL)
+    cluster.helm("rollout", "upgrade", "llm", CHART, "--set=service.port=80", values=values)
     assert deployment()["spec"]["template"] == template
 
     change = "--set=models.qwen.drafter=ngram"
-    cluster.helm("rollout", "upgrade", "llm", CHART, change, values=MINIMAL)
+    cluster.helm("rollout", "upgrade", "llm", CHART, change, values=values)
     assert eventually(lambda: placed(leaving=True)) == [old]
     # What a kubelet does once the container has stopped.
     cluster.call("DELETE", f"{pods}/{old}?gracePeriodSeconds=0")
@@ -142,9 +148,7 @@ def test_a_release_with_every_option_installs_upgrades_and_leaves_only_its_data(
 
 def start_group(cluster, namespace, manifests):
     """As the LeaderWorkerSet controller does: a StatefulSet for each of the two templates."""
-    group = manifests["leaderworkerset"]["spec"]["leaderWorkerTemplate"]
-    for role in ("leader", "worker"):
-        template = group[f"{role}Template"]
+    for role, template in zip(("leader", "worker"), templates(manifests), strict=True):
         spec = {"selector": {"matchLabels": template["metadata"]["labels"]}, "template": template}
         path = f"/apis/apps/v1/namespaces/{namespace}/statefulsets?fieldValidation=Strict"
         cluster.call("POST", path, {"metadata": {"name": role}, "spec": spec})
@@ -154,12 +158,15 @@ def start_group(cluster, namespace, manifests):
 @pytest.mark.usefixtures("custom_kinds")
 def test_a_drain_evicts_pods_that_serve_nobody_and_spares_the_last_that_serves(cluster, shape):
     namespace = new_namespace(cluster, shape)
-    values = MINIMAL | {"podDisruptionBudget": {"enabled": True}}
+    # No scheduler has this name, so the pods take no other test's GPU.
+    values = MINIMAL | {"podDisruptionBudget": {"enabled": True}, "schedulerName": "absent"}
     values |= {"models": SEVERAL_NODES["models"]} if shape == "group" else {"replicaCount": 2}
     cluster.helm(shape, "install", "llm", CHART, values=values)
     if shape == "group":
         start_group(cluster, shape, render(values))
-    names = [pod["metadata"]["name"] for pod in pods_in(cluster, namespace, 2)]
+    pods = pods_in(cluster, namespace, 2)
+    assert [pod["spec"]["schedulerName"] for pod in pods] == ["absent"] * 2
+    names = [pod["metadata"]["name"] for pod in pods]
     budget = f"/apis/policy/v1/namespaces/{shape}/poddisruptionbudgets/llm-draftgate"
 
     def evictions(*ready):
@@ -179,3 +186,73 @@ def test_a_drain_evicts_pods_that_serve_nobody_and_spares_the_last_that_serves(c
     assert evictions(True, True) == [201, 201]
     assert evictions(True, False) == [429, 201]
     assert evictions(False, False) == [201, 201]
+
+
+def nodes_taken(cluster, namespace):
+    pods = cluster.call("GET", f"{namespace}/pods")["items"]
+    return [node for pod in pods if (node := pod["spec"].get("nodeName"))]
+
+
+def test_a_pod_is_placed_on_a_node_that_has_only_partitioned_gpus(cluster):
+    add_node(cluster, "parts", {"amd.com/qpx_nps1": "4"})
+    namespace = new_namespace(cluster, "parts")
+    values = MINIMAL | {"resources": {"limits": {"amd.com/qpx_nps1": 1}}}
+    cluster.helm("parts", "install", "llm", CHART, values=values)
+    assert eventually(lambda: nodes_taken(cluster, namespace)) == ["parts"]
+
+
+def test_each_replica_gets_gpus_of_its_own_by_a_claim(cluster):
+    add_node(cluster, "claimed", {})
+    api, namespace = "/apis/resource.k8s.io/v1", new_namespace(cluster, "claims")
+    cluster.call("POST", f"{api}/deviceclasses", {"metadata": {"name": "gpu"}, "spec": {}})
+    offer = {
+        "driver": "gpu.example.com",
+        "nodeName": "claimed",
+        "pool": {"name": "claimed", "generation": 1, "resourceSliceCount": 1},
+        "devices": [{"name": f"gpu-{index}"} for index in range(2)],
+    }
+    cluster.call("POST", f"{api}/resourceslices", {"metadata": {"name": "gpus"}, "spec": offer})
+    request = {"name": "gpu", "exactly": {"deviceClassName": "gpu"}}
+    template = {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceClaimTemplate",
+        "metadata": {"name": "one-gpu"},
+        "spec": {"spec": {"devices": {"requests": [request]}}},
+    }
+    claim = {"name": "gpus", "resourceClaimTemplateName": "one-gpu"}
+    values = MINIMAL | {"resourceClaims": [claim], "extraObjects": [template], "replicaCount": 2}
+    notes = cluster.helm("claims", "install", "llm", CHART, values=values)
+    assert "must bring each pod at least 1" in notes
+    eventually(lambda: nodes_taken(cluster, namespace) == ["claimed"] * 2)
+    claims = cluster.call("GET", f"{api}/namespaces/claims/resourceclaims")["items"]
+    given = [each["status"]["allocation"]["devices"]["results"][0]["device"] for each in claims]
+    assert sorted(given) == ["gpu-0", "gpu-1"]
+
+    named = {"resourceClaims": [{"name": "gpus", "resourceClaimName": "mine"}]}
+    cluster.helm("claims", "upgrade", "llm", CHART, values=MINIMAL | named)
+    deployment = cluster.call("GET", "/apis/apps/v1/namespaces/claims/deployments/llm-draftgate")
+    assert deployment["spec"]["strategy"] == {"type": "Recreate"}
+
+
+def test_pods_on_the_nodes_network_take_a_node_each_and_the_service_its_port(cluster):
+    add_node(cluster, "hosts", {"amd.com/gpu": "8"})
+    namespace = new_namespace(cluster, "hosts", "privileged")
+    own = MINIMAL | {
+        "hostNetwork": True,
+        "hostIPC": True,
+        "allowAnonymous": True,
+        "nodeSelector": {"pool": "hosts"},
+        "service": {"type": "NodePort", "nodePort": 30123},
+    }
+    cluster.helm("hosts", "install", "llm", CHART, values=own | {"replicaCount": 2})
+    eventually(lambda: "didn't have free ports" in str(pods_in(cluster, namespace, 2)))
+    assert eventually(lambda: nodes_taken(cluster, namespace)) == ["hosts"]
+    [port] = cluster.call("GET", f"{namespace}/services/llm-draftgate")["spec"]["ports"]
+    assert port["nodePort"] == 30123
+
+    job = render(own | {key: FLEET[key] for key in ("models", "data", "job")})["job"]
+    group = own | {"models": SEVERAL_NODES["models"], "networkPolicy": {"betweenNodes": False}}
+    for template in (job["spec"]["template"], *templates(render(group))):
+        pod = template | {"metadata": {"name": "pod"}}
+        made = cluster.call("POST", f"{namespace}/pods?dryRun=All&fieldValidation=Strict", pod)
+        assert made["spec"]["hostIPC"] and made["spec"]["hostNetwork"]

@@ -14,6 +14,6 @@ resources:
   limits: {rdma/hca_shared_devices_a: 1}
 podAnnotations:
   k8s.v1.cni.cncf.io/networks: rdma-net
-env:
+env:                                # with hostNetwork, remove these or name the nodes' interface
   - {name: GLOO_SOCKET_IFNAME, value: eth0}
   - {name: NCCL_SOCKET_IFNAME, value: eth0}

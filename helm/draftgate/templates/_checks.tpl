@@ -14,7 +14,10 @@
 {{- fail "models is empty. Name one, as in --set models.qwen.model=Qwen/Qwen3-8B" }}
 {{- end }}
 {{- $judge := dict "facts" ($.Files.Get "files/options.json" | fromJson) "version" (.vllmVersion | default "" | toString) }}
-{{- $gpu := include "draftgate.gpuResource" $ }}
+{{- if and .gpuResource (eq .accelerator "cpu") }}
+{{- fail "gpuResource is set, but accelerator is cpu. Remove it, or set accelerator to amd or nvidia" }}
+{{- end }}
+{{- $gpu := include "draftgate.gpuResource" (list $ .resources) }}
 {{- $_ := and $gpu (eq (toString .gpus) "auto") (not (contains $gpu (toJson .resources))) | set $judge "countsGpus" }}
 {{- range $name, $written := .models }}
 {{- $model := include "draftgate.snakeKeys" $written | fromJson }}
@@ -43,6 +46,8 @@
 {{- fail "server.ssl_cert_reqs is 2, but probes have no client certificate. Check clients at the ingress or in a mesh" }}
 {{- end }}
 
+{{- include "draftgate.checkClaims" $ }}
+{{- include "draftgate.checkNodePorts" $ }}
 {{- include "draftgate.checkKeys" $ }}
 {{- include "draftgate.checkTenants" $ }}
 

@@ -126,18 +126,19 @@ http://{{ include "draftgate.fullname" . }}.{{ .Release.Namespace }}.svc:{{ .Val
 {{- end }}
 {{- end }}
 
-{{/* What all the pods share. */}}
+{{/* What all the pods share. Takes the root, and the `resources` whose GPUs' taint it tolerates. */}}
 {{- define "draftgate.podSettings" -}}
+{{- $root := first . -}}
 # Service links would inject variables that vLLM and draftgate read, such as VLLM_PORT.
 enableServiceLinks: false
 automountServiceAccountToken: false
 {{- range $key := list "serviceAccountName" "imagePullSecrets" "nodeSelector" }}
-{{- with get $.Values $key }}
+{{- with get $root.Values $key }}
 {{ dict $key . | toYaml }}
 {{- end }}
 {{- end }}
-{{- $tolerations := .Values.tolerations | default list }}
-{{- with include "draftgate.gpuResource" . }}
+{{- $tolerations := $root.Values.tolerations | default list }}
+{{- with include "draftgate.gpuResource" . | default (include "draftgate.wholeGpu" $root) }}
 {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists" "effect" "NoSchedule") }}
 {{- end }}
 {{- with $tolerations }}

@@ -58,6 +58,7 @@
 
 {{- define "draftgate.jobPod" -}}
 {{- $job := .Values.job }}
+{{- $resources := $job.resources | default .Values.resources }}
 {{- $subject := include "draftgate.jobSubject" . | fromJson -}}
 metadata:
   labels:
@@ -68,7 +69,7 @@ metadata:
   {{- end }}
 spec:
   restartPolicy: Never
-  {{- include "draftgate.enginePodSettings" . | nindent 2 }}
+  {{- include "draftgate.enginePodSettings" (list . $resources) | nindent 2 }}
   containers:
     - name: draftgate
       {{- include "draftgate.containerSettings" . | nindent 6 }}
@@ -82,7 +83,7 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       resources:
-        {{- include "draftgate.resources" (list . ($job.resources | default .Values.resources) "auto" (pick .Values.models $subject.model)) | nindent 8 }}
+        {{- include "draftgate.resources" (list . $resources "auto" (pick .Values.models $subject.model)) | nindent 8 }}
   volumes:
     {{- include "draftgate.volumes" (list . (eq .Values.cache.accessMode "ReadWriteMany")) | nindent 4 }}
 {{- end }}

@@ -48,6 +48,7 @@
 {{- if has .name (list "DRAFTGATE_API_KEY" "DRAFTGATE_API_KEY_FILE" "VLLM_API_KEY") }}{{ $hasKey = or $hasKey .value .valueFrom }}{{ end }}
 {{- end }}
 {{- $exposure := .Values.ingress.enabled | ternary "an Ingress" (print "a " .Values.service.type) }}
+{{- if .Values.hostNetwork }}{{ $exposure = "hostNetwork" }}{{ end }}
 {{- if and (ne $exposure "a ClusterIP") (not $hasKey) (not .Values.allowAnonymous) }}
 {{- fail (printf "%s would let anyone use this server, which has no API key. Name a Secret in secrets.apiKey. If the key comes by envFrom, or a proxy checks one, set allowAnonymous" $exposure) }}
 {{- end }}

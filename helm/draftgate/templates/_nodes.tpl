@@ -25,6 +25,11 @@
 {{ include "draftgate.shortened" (list (include "draftgate.fullname" .) 38) }}-nodes
 {{- end }}
 
+{{/* Takes a model's engine options. */}}
+{{- define "draftgate.masterPort" -}}
+{{ .master_port | default 29501 | int }}
+{{- end }}
+
 {{- define "draftgate.mostReplicas" -}}
 {{ .Values.autoscaling.enabled | ternary .Values.autoscaling.maxReplicas .Values.replicaCount | int }}
 {{- end }}
@@ -51,7 +56,7 @@ matchExpressions:
 {{- $own := include "draftgate.snakeKeys" $model.engine | fromJson }}
 {{- $count := kindIs "invalid" $own.nnodes | ternary 1 (int $own.nnodes) }}
 {{- if lt $count 1 }}{{ fail (printf "%s.engine.nnodes must be 1 or more" $place) }}{{ end }}
-{{- $port := $own.master_port | default 29501 | int }}
+{{- $port := include "draftgate.masterPort" $own | int }}
 {{- $api := int (include "draftgate.server" $root | fromJson).port }}
 {{- if and (gt $count 1) (or (lt $port 1024) (gt $port 65534) (eq $api $port) (eq $api (add1 $port))) }}
 {{- fail (printf "%s.engine.master_port and the port after it must be free. Give 1024 to 65534, apart from the server's %d" $place $api) }}

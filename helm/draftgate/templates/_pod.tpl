@@ -36,7 +36,7 @@ metadata:
     {{- toYaml . | nindent 4 }}
     {{- end }}
 spec:
-  {{- include "draftgate.enginePodSettings" . | nindent 2 }}
+  {{- include "draftgate.enginePodSettings" (list . .Values.resources) | nindent 2 }}
   {{- with .Values.topologySpreadConstraints }}
   {{- dict "topologySpreadConstraints" . | toYaml | nindent 2 }}
   {{- end }}
@@ -72,6 +72,9 @@ spec:
         {{- with .Values.extraPorts }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
+        {{- if and .Values.hostNetwork $spans (not $follows) }}
+        {{- include "draftgate.meetingPorts" . | nindent 8 }}
+        {{- end }}
       startupProbe:
         {{- $period := dig "periodSeconds" 5 (.Values.startupProbe | default dict) }}
         {{- $tries := divf $startup $period | ceil | int }}
@@ -104,12 +107,18 @@ spec:
 {{- mergeOverwrite $probe (last . | default dict) | toYaml }}
 {{- end }}
 
+{{/* Takes the root and the pod's `resources`. */}}
 {{- define "draftgate.enginePodSettings" -}}
 {{ include "draftgate.podSettings" . }}
-{{- range $key := list "runtimeClassName" "priorityClassName" "affinity" "initContainers" }}
-{{- with get $.Values $key }}
+{{- with $root := first . }}
+{{- range $key := list "runtimeClassName" "priorityClassName" "schedulerName" "affinity" "initContainers" "resourceClaims" "hostIPC" "hostNetwork" }}
+{{- with get $root.Values $key }}
 {{ dict $key . | toYaml }}
 {{- end }}
+{{- end }}
+{{- if .Values.hostNetwork }}
+# With the node's DNS, a pod would find neither the Service nor its leader.
+dnsPolicy: ClusterFirstWithHostNet
 {{- end }}
 {{- $context := .Values.podSecurityContext | default dict | deepCopy }}
 {{- if and (eq .Values.accelerator "amd") .Values.deviceGroups }}
@@ -117,6 +126,7 @@ spec:
 {{- end }}
 securityContext:
   {{- toYaml $context | nindent 2 }}
+{{- end }}
 {{- end }}
 
 {{/* It ends with the list of mounts, so that a caller can add to that. */}}
@@ -135,7 +145,10 @@ volumeMounts:
   - {name: cache, mountPath: /cache}
   - {name: home, mountPath: /home/draftgate}
   - {name: tmp, mountPath: /tmp}
+  {{- /* It would hide the node's, which hostIPC brings. */}}
+  {{- if not .Values.hostIPC }}
   - {name: shm, mountPath: /dev/shm}
+  {{- end }}
   {{- if include "draftgate.dataClaim" . }}
   - {name: draftgate-data, mountPath: /data}
   {{- end }}
@@ -161,8 +174,10 @@ volumeMounts:
   {{- end }}
 - {name: home, emptyDir: {}}
 - {name: tmp, emptyDir: {}}
+{{- if not .Values.hostIPC }}
 - name: shm
   emptyDir: {medium: Memory, sizeLimit: {{ .Values.shmSize | quote }}}
+{{- end }}
 {{- with include "draftgate.dataClaim" . }}
 - name: draftgate-data
   persistentVolumeClaim: {claimName: {{ quote . }}}

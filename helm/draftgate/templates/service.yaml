@@ -9,6 +9,9 @@ spec:
     - name: http
       port: {{ .Values.service.port }}
       targetPort: http
+      {{- with .Values.service.nodePort }}
+      nodePort: {{ int . }}
+      {{- end }}
       appProtocol: {{ (include "draftgate.server" . | fromJson).scheme }}
     {{- with .Values.service.extraPorts }}
     {{- toYaml . | nindent 4 }}

@@ -4,7 +4,7 @@ kind: Pod
 {{ include "draftgate.metadata" (list . (dict "suffix" "-test" "labels" (dict "app.kubernetes.io/component" "test") "annotations" $hook)) }}
 spec:
   restartPolicy: Never
-  {{- include "draftgate.podSettings" . | nindent 2 }}
+  {{- include "draftgate.podSettings" (list . .Values.resources) | nindent 2 }}
   # Beside a server, where the image has been pulled already.
   affinity:
     podAffinity:
