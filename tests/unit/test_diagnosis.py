@@ -36,6 +36,10 @@ def raised(code, file="x.py"):
     return caught.value
 
 
+def in_worker(code, file):
+    return raised(f"exec(compile({code!r}, {file!r}, 'exec'))", "/lib/vllm/v1/worker/gpu_worker.py")
+
+
 @pytest.mark.parametrize(
     ("error", "advice"),
     [
@@ -43,7 +47,13 @@ def raised(code, file="x.py"):
         (ValueError("No available memory for the cache blocks"), "Lower max_model_len"),
         (FileNotFoundError("outgoing traffic is disabled"), "Likely cause: it is mistyped"),
         (raised("1 / 0", "/lib/vllm/v1/spec_decode/eagle.py"), "It failed in the drafter"),
-        (RuntimeError("something else"), "Try `--drafter none`"),
+        (raised("1 / 0", "/lib/vllm/v1/worker/gpu/model_runner.py"), "Try `--drafter none`"),
+        (RuntimeError("Speculative decoding is not supported here"), "Try `--drafter none`"),
+        (RuntimeError("Engine core initialization failed"), "Try `--drafter none`"),
+        (raised("1 / 0", "/lib/vllm/tokenizers/registry.py"), None),
+        (raised("import absent", "/app/draftgate/engine/server.py"), None),
+        (in_worker("1 / 0", "/lib/vllm/envs.py"), None),
+        (in_worker("1 / 0", "/lib/vllm/model_executor/model_loader/default_loader.py"), None),
     ],
 )
 def test_a_sound_drafter_is_not_blamed_for_a_failed_start(fault_of, tmp_path, error, advice):
@@ -54,7 +64,8 @@ def test_a_sound_drafter_is_not_blamed_for_a_failed_start(fault_of, tmp_path, er
     incident = diagnosis.at_start(failed, setup)
     cause, *between, _ = str(incident.error).splitlines()
     assert [advice in line for line in between] == ([True] if advice else [])
-    assert "in the log" not in cause and "hf_secret" not in cause
+    assert "hf_secret" not in cause
+    assert ("in the log" in cause) == ("initialization failed" in str(error))
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,19 @@ import uvloop
 from pydantic import ValidationError
 
 from draftgate.errors import ConfigError, DraftgateError
-from draftgate.messages.failures import ECHOES, FILES, Failure, Kind
+from draftgate.messages.failures import ECHOES, FILES, Failure, Kind, Part
 from draftgate.messages.variables import FOLDER_VARIABLE
 
-_DRAFTER_FILE = re.compile(r"/vllm/(.*/spec_decode/|config/speculative\.py)")
+# Each is searched for in a traceback's frames, written as FILE:FUNCTION.
+_IN_DRAFTER = re.compile(r"/vllm/(.*/spec_decode/|config/speculative\.py)")
+_APART_FROM_DRAFTER = re.compile(
+    r"/vllm/(envs\.py|utils/network_utils\.py|model_executor/model_loader/)"
+    r"|:init_worker_distributed_environment"
+)
+_SHAPED_BY_DRAFTER = re.compile(
+    r"/vllm/(v1/(worker|core)/|config/vllm\.py)|:_initialize_kv_caches|:run_busy_loop"
+    r"|/draftgate/engine/(length|lookup|updates)/"
+)
 _LONGEST_CAUSE = 600
 
 
@@ -31,12 +40,13 @@ def report(kind: Kind, cause: str, **facts: Any) -> None:
 
 def report_error(error: BaseException) -> None:
     chain = list(_chain(error))
-    frames = (frame for each in chain for frame, _ in traceback.walk_tb(each.__traceback__))
+    codes = (frame.f_code for each in chain for frame, _ in traceback.walk_tb(each.__traceback__))
+    frames = "\n".join(f"{code.co_filename}:{code.co_name}" for code in codes)
     report(
         _kind(error, cause := _cause(error)),
         cause,
         errno=next((each.errno for each in chain if isinstance(each, OSError)), None),
-        in_drafter=any(_DRAFTER_FILE.search(frame.f_code.co_filename) for frame in frames),
+        drafter=_drafters_part(frames, cause),
     )
 
 
@@ -70,12 +80,22 @@ def _cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"[:_LONGEST_CAUSE]
 
 
+def _drafters_part(frames: str, cause: str) -> Part:
+    if _IN_DRAFTER.search(frames):
+        return "raised"
+    if re.search(r"specul|\bdraft(?!gate)", cause, re.IGNORECASE) or ECHOES.search(cause):
+        return "possible"
+    is_shaped = _SHAPED_BY_DRAFTER.search(frames) and not _APART_FROM_DRAFTER.search(frames)
+    return "possible" if is_shaped else "ruled_out"
+
+
 def _kind(error: BaseException, cause: str) -> Kind:
     if isinstance(error, ConfigError):
         return "bad_config"
     if ECHOES.search(cause):
         return "echo"
-    if type(error) is OSError or type(error).__name__.endswith("NotFoundError"):
+    is_absent = type(error) is OSError or type(error).__name__.endswith("NotFoundError")
+    if is_absent and not isinstance(error, ImportError):
         return "not_found"
     # vLLM raises a plain ValueError for a KV cache that does not fit.
     if "memory" in cause.lower():

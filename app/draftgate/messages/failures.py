@@ -15,6 +15,8 @@ ECHOES = re.compile(
 """vLLM's errors that only say that another of its processes failed."""
 
 Kind = Literal["bad_config", "refused", "not_found", "memory", "signal", "echo", "other"]
+Part = Literal["raised", "possible", "ruled_out"]
+"""The drafter's part in a failure. `raised` is under vLLM's code for drafters."""
 
 
 class Failure(Message):
@@ -23,5 +25,4 @@ class Failure(Message):
     kind: Kind = "other"
     """`bad_config` is our own refusal of a setting, and `refused` is vLLM's."""
     errno: int | None = None
-    in_drafter: bool = False
-    """Whether it was raised under vLLM's code for drafters."""
+    drafter: Part = "possible"

@@ -180,13 +180,14 @@ def _advice(fault: Fault, target: str, choice: Choice, findings: list[Finding]) 
     drafter = f"the drafter '{choice.drafter}'" + (f" ({checkpoint})" if checkpoint else "")
     if kind == "memory":
         return "The drafter takes memory too. Lower max_model_len, or give it shorter candidates."
-    if fault.report and fault.report.in_drafter:
+    part = fault.report.drafter if fault.report else "possible"
+    if part == "raised":
         return (
             f"It failed in {drafter}: download or copy it again, or see `draftgate recipes` for "
             "one that fits. To serve without it, add `--drafter none`."
         )
-    if kind == "refused":
-        return None  # It names the option.
+    if kind == "refused" or part == "ruled_out":
+        return None  # A refusal names the option.
     return f"Try `--drafter none`, to see whether {drafter} is the cause."
 
 
