@@ -15,7 +15,7 @@ from benchmarks.prompts import CODE_EDIT
 LINES, TIMES, ROUNDS = 100_000, 10, 2
 _LOAD = """
 import resource, sys, pathlib, chardet
-from draftgate.workloads.prompts import load_sample
+from draftgate.prompts.sample import load_sample
 before = resource.getrusage(resource.RUSAGE_SELF)
 load_sample(pathlib.Path(sys.argv[1]))
 after = resource.getrusage(resource.RUSAGE_SELF)

@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 from draftgate.errors import ConfigError
+from draftgate.measuring.requests import as_sent
 from draftgate.prompts import sample as reading
 from draftgate.prompts.records import PROMPT_FIELDS
 from draftgate.prompts.sample import Sample, load_prompts
@@ -25,13 +26,20 @@ SEEDS = [
     b'\1messages\n"%b"\n' % _CHAT.replace(b'"', b'""'),
     b'\0{"question":[[{"role":"user","content":"q"}]],"function":[{"name":"f","parameters":{}}]}',
     b'\0{"call_type":"acompletion","messages":"{}","proxy_server_request":{"input":"a"}}',
+    b'\0{"trace_id":"t","type":"GENERATION","input":"{\\"messages\\":[]}","max_tokens":"inf"}',
+    b'\0{"request_body":{"input":{"messages":%b}},"request_path":"/v1/responses"}' % _CHAT,
+    b'\0{"instruction":"a","history":[["b","c"]]}',
+    b'\0[{"role":"user","content":[{"type":"text","value":"a"},{"type":"tool_call","value":{}}]}]',
     b"\2one\r\ntwo\n",
     b'\2```json\n{"prompts":["a","b"]}\n```\n',
     b"\2" + "prompt\ttemperature\né\t0,7\n".encode("utf-16"),
     b"\2" + gzip.compress(b'["a"]', mtime=0),
     b'\3a, "b"\0c\nd;e\0 f',
 ]
-_KEYS = (*PROMPT_FIELDS, "role", "content", "system", "body", "top_k", "seed", "tools", "stop")
+_KEYS = (
+    *(*PROMPT_FIELDS, "role", "content", "system", "body", "top_k", "seed", "tools", "stop"),
+    *("history", "type", "value", "trace_id", "request_body"),
+)
 WORDS = [
     *(key.encode() for key in _KEYS),
     *(f'"{key}":'.encode() for key in _KEYS),
@@ -62,7 +70,7 @@ def assert_usable(sample: Sample) -> None:
     assert sample.prompts and sample.digest
     for prompt in sample.prompts:
         assert isinstance(prompt.content, str) or prompt.content
-        json.dumps([prompt.content, prompt.settings])
+        assert json.dumps(as_sent(prompt, raw=False, temperature=0, max_tokens=None))
 
 
 def _round_trip(texts: list[str], folder: Path) -> None:

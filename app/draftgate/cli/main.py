@@ -6,6 +6,7 @@ import sys
 
 from draftgate import __version__
 from draftgate.errors import ConfigError, DraftgateError, nearest
+from draftgate.measuring.progress import say
 
 COMMANDS = {
     "serve": "Serve models behind an OpenAI-compatible API.",
@@ -13,6 +14,7 @@ COMMANDS = {
     "tune": "Measure drafters and proposal lengths on your prompts.",
     "train": "Train a drafter on your traffic, and measure it.",
     "verify": "Check that a drafter leaves the output unchanged.",
+    "prompts": "Show how a prompt file or captured traffic is read.",
     "forget": "Remove a user's or a tenant's records from captured traffic.",
     "recipes": "List published pairings of target and drafter.",
 }
@@ -26,9 +28,11 @@ USAGE = (
 def main(argv: list[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if argv is None else argv) or [""]
     try:
-        return _run(command, rest)
+        status = _run(command, rest)
+        print(end="", flush=True)  # So that a reader who has left is noticed here.
+        return status
     except DraftgateError as error:
-        print(f"draftgate: {error}", file=sys.stderr)
+        say(f"draftgate: {error}".expandtabs())  # It may quote a user's file.
         return error.exit_status
     except KeyboardInterrupt:
         return 130

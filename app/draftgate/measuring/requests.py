@@ -1,6 +1,7 @@
 """Turns prompts into the requests that every engine is sent."""
 
 import secrets
+import sys
 from dataclasses import dataclass
 
 from draftgate.errors import ConfigError
@@ -98,6 +99,13 @@ def take(requests: list[Request], start: int, count: int) -> list[Request]:
         lap = offset // len(requests)
         taken.append(request.limited(request.room, cache_salt=f"{salt}-{lap}"))
     return taken
+
+
+def as_sent(prompt: Prompt, raw: bool, temperature: float, max_tokens: int | None) -> Body:
+    """What `tune` sends with these options, to a model with a chat template and room for it."""
+    defaults = Defaults(raw, temperature, max_tokens or DEFAULT_MAX_TOKENS)
+    [request] = Screening(True, [sys.maxsize], []).requests([prompt], defaults)
+    return request.limited(max_tokens or request.room).body
 
 
 def to_body(prompt: Prompt, defaults: Defaults, has_chat_template: bool) -> Body:

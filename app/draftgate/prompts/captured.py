@@ -6,6 +6,7 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,9 @@ from draftgate.errors import ConfigError, DraftgateError
 from draftgate.host import installed
 from draftgate.processes.job import run_module
 from draftgate.prompts.records import Prompt
-from draftgate.prompts.values import is_too_deep
+from draftgate.prompts.values import shallow
 
+REFUSED = "that continue a stored response, or that this vLLM refuses"
 _CUT_OFF = "cut off or damaged"
 _COMPLETION_TOKENS = 16  # The API's default.
 
@@ -62,7 +64,7 @@ class Traffic:
 
 
 @dataclass(frozen=True)
-class _Record:
+class Record:
     place: str
     served_model: str
     adapter: str | None
@@ -72,13 +74,19 @@ class _Record:
     time: float
     """0 in format 1."""
 
+    @property
+    def is_foreign(self) -> bool:
+        return self.route in (RESPONSES, MESSAGES)
+
 
 def is_captured(path: Path) -> bool:
     try:
+        if not path.is_file():
+            return path.is_dir()  # A look into a pipe would take its first prompts.
         with path.open("rb") as file:
             return f'"{VERSION_KEY}"'.encode() in file.read(64)
     except OSError:
-        return path.is_dir()
+        return False
 
 
 def load_traffic(
@@ -91,9 +99,9 @@ def load_traffic(
     """A seeded draw of up to `limit` records from those times. No more are held in memory."""
     skipped: Counter[str] = Counter()
     counts: Counter[str] = Counter()
-    pools: dict[str, list[_Record]] = defaultdict(list)
+    pools: dict[str, list[Record]] = defaultdict(list)
     dice, latest = random.Random(seed), defaultdict[str, float](float)
-    for record in _records(path, skipped):
+    for record in read_captured(path, skipped):
         counts[record.served_model] += 0
         if not when(record.time):
             continue
@@ -105,13 +113,8 @@ def load_traffic(
             pool[slot] = record
     model = _choose_model(path, list(counts), audience, skipped)
     drawn = random.Random(0).sample(pools[model], len(pools[model]))
-    prompts, unusable = [], 0
-    for record, body in zip(drawn, _in_replay_form(drawn, audience), strict=True):
-        try:
-            prompts += _prompts(record, body, audience)
-        except ValueError as reason:
-            skipped[str(reason)] += 1
-            unusable += 1
+    usable = replay(drawn, audience, skipped)
+    prompts, unusable = list(chain.from_iterable(usable)), usable.count([])
     if not drawn:
         raise TooFew(". ".join(filter(None, [f"{path} holds no new requests", shortfall(path)])))
     if not prompts:
@@ -125,16 +128,34 @@ def load_traffic(
     )
 
 
+def replay(records: list[Record], audience: Audience, skipped: Counter[str]) -> list[list[Prompt]]:
+    """Each record's prompts. One that has none is counted in `skipped`."""
+    found: list[list[Prompt]] = []
+    for record, body in zip(records, _in_replay_form(records, audience), strict=True):
+        try:
+            found.append(_prompts(record, body, audience))
+        except ValueError as reason:
+            skipped[str(reason)] += 1
+            found.append([])
+    return found
+
+
 def shortfall(path: Path) -> str:
     """What capture left out that its user may have expected. Empty if nothing."""
     return unstored.notice(path if path.is_dir() else path.parent)
 
 
+def nothing_captured(path: Path, skipped: Counter[str]) -> TooFew:
+    but = f" (skipped: {reasons(skipped)})" if skipped else ""
+    advice = shortfall(path) or "Serve with --capture-dir and send some, or name a prompt file"
+    return TooFew(f"{path} holds no captured requests{but}. {advice}")
+
+
 def reasons(skipped: Counter[str]) -> str:
-    return "; ".join(f"{count} {reason}" for reason, count in skipped.most_common())
+    return "; ".join(f"{count:,} {reason}" for reason, count in skipped.most_common())
 
 
-def _records(path: Path, skipped: Counter[str]) -> Iterator[_Record]:
+def read_captured(path: Path, skipped: Counter[str]) -> Iterator[Record]:
     try:
         files = sorted(f for f in path.iterdir() if f.is_file()) if path.is_dir() else [path]
         for file in (f for f in files if f == path or f.suffix.lower() == ".jsonl"):
@@ -146,7 +167,7 @@ def _records(path: Path, skipped: Counter[str]) -> Iterator[_Record]:
         ) from error
 
 
-def _file_records(file: Path, skipped: Counter[str]) -> Iterator[_Record]:
+def _file_records(file: Path, skipped: Counter[str]) -> Iterator[Record]:
     try:
         lines = file.open("rb")
     except FileNotFoundError:
@@ -160,19 +181,19 @@ def _file_records(file: Path, skipped: Counter[str]) -> Iterator[_Record]:
                     skipped[str(reason)] += 1
 
 
-def _record(place: str, line: bytes) -> _Record:
+def _record(place: str, line: bytes) -> Record:
     try:
-        data = json.loads(line)
+        data = shallow(json.loads(line))
     except (ValueError, RecursionError):
         raise ValueError(_CUT_OFF) from None
     if not isinstance(data, dict) or not isinstance(version := data.get(VERSION_KEY), int):
         raise ValueError("not written by capture")
     if version > VERSION:
         raise ValueError("in a newer format, for which draftgate needs an upgrade")
-    if data.get("url") not in ROUTES or not isinstance(data.get("body"), dict) or is_too_deep(data):
+    if data.get("url") not in ROUTES or not isinstance(data.get("body"), dict):
         raise ValueError(_CUT_OFF)
     served_model, head = str(data.get("served_model")), head_of(line)
-    return _Record(
+    return Record(
         place,
         served_model,
         data.get("adapter"),
@@ -186,9 +207,7 @@ def _record(place: str, line: bytes) -> _Record:
 def _choose_model(path: Path, found: list[str], audience: Audience, skipped: Counter[str]) -> str:
     """The audience's own, or else the only one there: a fine-tune takes its forerunner's."""
     if not found:
-        but = f" (skipped: {reasons(skipped)})" if skipped else ""
-        advice = shortfall(path) or "Serve with --capture-dir and send some, or name a prompt file"
-        raise TooFew(f"{path} holds no captured requests{but}. {advice}")
+        raise nothing_captured(path, skipped)
     if own := [name for name in audience.names if name in found]:
         return own[0]
     if len(found) > 1 or not audience.takes_others:
@@ -200,11 +219,11 @@ def _choose_model(path: Path, found: list[str], audience: Audience, skipped: Cou
     return found[0]
 
 
-def _in_replay_form(records: list[_Record], audience: Audience) -> list[dict[str, Any] | None]:
+def _in_replay_form(records: list[Record], audience: Audience) -> list[dict[str, Any] | None]:
     """Chats and completions, the two routes that give token ids and logprobs."""
-    foreign = [(r.route, r.body) for r in records if r.route in (RESPONSES, MESSAGES)]
+    foreign = [(r.route, r.body) for r in records if r.is_foreign]
     converted = iter(as_chats(foreign, audience) if foreign else ())
-    return [next(converted) if r.route in (RESPONSES, MESSAGES) else r.body for r in records]
+    return [next(converted) if r.is_foreign else r.body for r in records]
 
 
 def as_chats(requests: list[tuple[str, dict[str, Any]]], audience: Audience) -> list[Any]:
@@ -222,9 +241,9 @@ def as_chats(requests: list[tuple[str, dict[str, Any]]], audience: Audience) -> 
         return list(json.loads(sink.read_bytes()))
 
 
-def _prompts(record: _Record, body: dict[str, Any] | None, audience: Audience) -> list[Prompt]:
+def _prompts(record: Record, body: dict[str, Any] | None, audience: Audience) -> list[Prompt]:
     if body is None:
-        raise ValueError("that continue a stored response, or that this vLLM refuses")
+        raise ValueError(REFUSED)
     if record.adapter and record.adapter not in audience.adapters:
         raise ValueError("for a LoRA adapter that this model does not load")
     # A null temperature is the model's own, as the client got it.
@@ -232,7 +251,7 @@ def _prompts(record: _Record, body: dict[str, Any] | None, audience: Audience) -
     if record.route == COMPLETIONS and "max_tokens" not in body:
         settings["max_tokens"] = _COMPLETION_TOKENS
     settings |= {key: body[key] for key in SETTINGS if body.get(key) is not None}
-    if limit := body.get("max_completion_tokens") or settings.get("max_tokens"):
+    if (limit := body.get("max_completion_tokens") or settings.get("max_tokens")) is not None:
         settings["max_tokens"] = _whole(limit)
     if record.adapter:
         settings["model"] = record.adapter

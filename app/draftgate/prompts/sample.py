@@ -3,15 +3,16 @@
 import hashlib
 import json
 import random
+import re
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from draftgate.capture.records import Owner
 from draftgate.config.schema import Model
 from draftgate.errors import ConfigError
 from draftgate.prompts.captured import (
+    REFUSED,
     Audience,
     as_chats,
     is_captured,
@@ -20,7 +21,8 @@ from draftgate.prompts.captured import (
     shortfall,
 )
 from draftgate.prompts.files import read_records
-from draftgate.prompts.records import Foreign, Prompt, Skipped, read_record, to_prompt
+from draftgate.prompts.records import Foreign, Prompt, Skipped, as_messages, read_record
+from draftgate.prompts.values import MAX_DEPTH, Object
 
 BUILT_IN = Path(__file__).with_name("builtin.jsonl")
 BUILT_IN_WARNING = (
@@ -29,8 +31,20 @@ BUILT_IN_WARNING = (
 )
 SAMPLE_SIZE = 1024
 _SHOWN = 200
-_REFUSED = "that continue a stored response, or that this vLLM refuses"
 _CONVERTED = ("messages", "tools", "tool_choice", "response_format", "reasoning_effort")
+# Fields that are likely to be part of the prompt, with what to do where one is not sent.
+_OF_THE_PROMPT = {
+    "history": 'It is read beside a text prompt, from JSON like [["question", "answer"]]',
+    **dict.fromkeys(
+        ("system", "instruction", "input", "context", "choices"),
+        "If the prompt needs it, join the two in one field",
+    ),
+    **dict.fromkeys(
+        ("image", "images", "audio", "audios", "video", "videos"),
+        "To send such files, give their URLs as parts of a message",
+    ),
+}
+_JSON_TEXT = re.compile(r'\s*(\[\s*)*\{\s*["\'].*[]}]\s*', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -54,7 +68,7 @@ class Sample:
         return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:16]
 
 
-class _Reading:
+class Reading:
     """A prompt file's requests, and what there is to say about them."""
 
     def __init__(self, path: Path, encoding: str | None) -> None:
@@ -62,48 +76,73 @@ class _Reading:
         self.requests: list[Prompt | Foreign] = []
         self.notes: list[str] = []
         self.fields: Counter[str] = Counter()
+        self.unsent: Counter[str] = Counter()
         self.skipped: Counter[str] = Counter()
         try:
-            for place, record in read_records(path, encoding, self.notes):
+            self.format, records = read_records(path, encoding, self.notes)
+            for place, record in records:
                 self._add(place, record)
         except ValueError as error:
             raise ConfigError(f"{path}: {error}") from error
+        self.notes += self._doubts()
 
     def _add(self, place: str, record: object) -> None:
         try:
-            request, name = read_record(place, record)
+            request, name, unsent = read_record(place, record)
         except Skipped as reason:
             self.skipped[str(reason)] += 1
+        except RecursionError:
+            fault = f"it is nested more than {MAX_DEPTH} levels deep. Mend or remove it"
+            raise ConfigError(f"{self._path}, {place}: {fault}") from None
         except ValueError as error:
             raise ConfigError(f"{self._path}, {place}: {error}") from error
         else:
             self.requests.append(request)
-            self.fields[name] += 1
+            self.fields[name if isinstance(record, dict) else ""] += 1
+            self.unsent.update(key for key in unsent if unsent[key] not in (None, "", "[]", [], {}))
+
+    def _doubts(self) -> list[str]:
+        doubts = [
+            f"`{name}` is not sent, and {self.unsent[name]:,} of the records have it. {remedy}."
+            for name, remedy in _OF_THE_PROMPT.items()
+            if self.unsent[name]
+        ]
+        texts = [r for r in self.requests if isinstance(r, Prompt) and isinstance(r.content, str)]
+        if like_json := [each for each in texts if _JSON_TEXT.fullmatch(str(each.content))]:
+            doubts.append(
+                f"{len(like_json):,} of the prompts look like JSON and are sent as text, such as "
+                f"{like_json[0].place}. A chat is read from valid JSON in a field named `messages`."
+            )
+        return doubts
+
+    @property
+    def source_fields(self) -> str:
+        return " and ".join(f"`{name}`" for name, _ in self.fields.most_common() if name)
 
     def prompts(self, requests: list[Prompt | Foreign], audience: Audience) -> list[Prompt]:
         foreign = [(each.route, each.body) for each in requests if isinstance(each, Foreign)]
         chats = iter(as_chats(foreign, audience) if foreign else ())
         found = [_from_chat(r, next(chats)) if isinstance(r, Foreign) else r for r in requests]
-        self.skipped += Counter({_REFUSED: found.count(None)})
+        self.skipped += Counter({REFUSED: found.count(None)})
         if not (prompts := list(filter(None, found))):
             but = f" (skipped: {reasons(self.skipped)})" if self.skipped else ""
-            raise ConfigError(
-                f"{self._path} holds no prompts{but}. Add some, or leave out --prompts"
-            )
+            raise ConfigError(f"{self._path} holds no prompts{but}. Add some, or name another file")
         return prompts
 
 
-def _from_chat(request: Foreign, chat: dict[str, Any] | None) -> Prompt | None:
+def _from_chat(request: Foreign, chat: Object | None) -> Prompt | None:
     shaping = {key: value for key, value in (chat or {}).items() if key in _CONVERTED}
     try:
-        prompt = to_prompt(request.place, shaping)
-    except ValueError:
+        prompt, _, _ = read_record(request.place, shaping)
+    except (Skipped, ValueError, RecursionError):
         return None
-    return prompt and replace(prompt, settings=prompt.settings | request.settings)
+    if isinstance(prompt, Foreign):
+        return None
+    return replace(prompt, settings=prompt.settings | request.settings)
 
 
 def load_prompts(path: Path, encoding: str | None = None) -> list[Prompt]:
-    reading = _Reading(path, encoding)
+    reading = Reading(path, encoding)
     return reading.prompts(reading.requests, Audience())
 
 
@@ -135,14 +174,14 @@ def load_sample(
             traffic.owners,
             shortfall(path),
         )
-    reading = _Reading(path, encoding)
+    reading = Reading(path, encoding)
     requests, notes = reading.requests, reading.notes
     drawn = random.Random(0).sample(requests, min(len(requests), size))
     prompts = reading.prompts(drawn, audience)
-    total = len(requests) - reading.skipped[_REFUSED]
+    total = len(requests) - reading.skipped[REFUSED]
     if skipped := reading.skipped.total():
         notes.append(f"Skipped {skipped:,} of the records: {reasons(reading.skipped)}.")
-    fields = " and ".join(f"`{name}`" for name, _ in reading.fields.most_common() if name)
+    fields = reading.source_fields
     first = requests[0] if isinstance(requests[0], Prompt) else _earliest(prompts, requests)
     summary = (
         f"Read {total:,} prompt{'s' * (total != 1)} in {path}{f', from {fields}' * bool(fields)}. "
@@ -156,11 +195,17 @@ def _earliest(prompts: list[Prompt], requests: list[Prompt | Foreign]) -> Prompt
     return next(by_place[each.place] for each in requests if each.place in by_place)
 
 
+def text_of(message: Object) -> str:
+    if isinstance(content := message.get("content") or "", list):
+        return " ".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
+    return str(content)
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text[:_SHOWN] + "…" * (len(text) > _SHOWN), ensure_ascii=False)
+
+
 def _shown(prompt: Prompt) -> str:
-    content = prompt.content
-    text = content if isinstance(content, str) else content[-1].get("content")
-    if isinstance(text, list):
-        text = " ".join(str(part.get("text", "")) for part in text if isinstance(part, dict))
-    shown = json.dumps(str(text)[:_SHOWN] + "…" * (len(str(text)) > _SHOWN), ensure_ascii=False)
-    before = 0 if isinstance(content, str) else len(content) - 1
-    return shown + f", after {before} message{'s' * (before > 1)}" * bool(before)
+    *before, last = as_messages(prompt.content)
+    after = f", after {len(before)} message{'s' * (len(before) > 1)}"
+    return quoted(text_of(last)) + after * bool(before)

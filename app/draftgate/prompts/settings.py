@@ -6,7 +6,7 @@ import unicodedata
 from contextlib import suppress
 from typing import Any
 
-from draftgate.prompts.values import unquoted
+from draftgate.prompts.values import Object, objects, unquoted
 
 _NUMBERS: dict[str, tuple[type, float, float]] = {
     "max_tokens": (int, 1, math.inf),
@@ -19,15 +19,16 @@ _NUMBERS: dict[str, tuple[type, float, float]] = {
     "repetition_penalty": (float, 0, math.inf),
     "seed": (int, -math.inf, math.inf),
 }
-_NEVER_ZERO = ("top_p", "repetition_penalty")
-_PASSED_ON = frozenset(
-    {"stop", "response_format", "structured_outputs", "tools", "tool_choice", "ignore_eos"}
-    | {"logit_bias", "chat_template_kwargs", "reasoning_effort"}
+_PASSED_ON = (
+    *("stop", "response_format", "structured_outputs", "tools", "tool_choice", "ignore_eos"),
+    *("logit_bias", "chat_template_kwargs", "reasoning_effort"),
 )
-_EMPTY = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "none", "null", "\\n"})
+_BLANKS = ("na", "n/a", "#n/a", "nan", "null")
+# "none" is a real choice of tool, and a stop string may be a dash.
+_NO_NUMBER = (*_BLANKS, "", "-", "none", "\\n")
 # What a benchmark asks for, where the record sets no limit of its own.
-_ANSWER_LENGTHS = ("output_tokens", "output_len", "output_length", "expected_output_len")
-_OF_A_FUNCTION = frozenset({"function", "parameters", "description"})
+_LENGTHS = ("output_tokens", "output_len", "output_length", "expected_output_len")
+_OF_A_FUNCTION = {"function", "parameters", "description"}
 # Tool-calling benchmarks write the types of Python and Java.
 _JSON_TYPES = {
     **dict.fromkeys(("dict", "hashmap", "hashtable"), "object"),
@@ -39,47 +40,34 @@ _JSON_TYPES = {
 }
 
 
-def read_settings(fields: dict[str, Any]) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    for name, value in fields.items():
-        if name in _NUMBERS:
-            if str(value).strip().lower() not in _EMPTY:
-                settings[name] = _number(name, value)
-                if name in _NEVER_ZERO and not settings[name]:
-                    raise ValueError(f"{name} is 0, which vLLM refuses: give a number above 0")
-        elif name in _PASSED_ON and value not in (None, "", [], {}):
-            # A table's blank. "none" is a real choice of tool, and a stop string may be a dash.
-            if str(value).strip().lower() in ("na", "n/a", "#n/a", "nan", "null"):
-                continue
+def take_settings(fields: Object) -> Object:
+    """Removes from `fields` what it reads."""
+    settings: Object = {}
+    for name in [name for name in fields if name in _NUMBERS or name in _PASSED_ON]:
+        word = str(value := fields.pop(name)).strip().lower()
+        if name in _NUMBERS and word not in _NO_NUMBER:
+            settings[name] = _number(name, value)
+        elif name in _PASSED_ON and value not in (None, "", [], {}) and word not in _BLANKS:
             settings[name] = unquoted(value)
-    if "max_tokens" not in settings and (length := _answer_length(fields)):
-        settings["max_tokens"] = length
-    if tools := _tools(settings.get("tools"), fields.get("function") or fields.get("functions")):
-        settings["tools"] = tools
+    # LiteLLM logs how long the answer was.
+    for name in (*_LENGTHS, "completion_tokens") if "call_type" in fields else _LENGTHS:
+        if name in fields and "max_tokens" not in settings:
+            with suppress(ValueError):
+                settings["max_tokens"] = _number("max_tokens", fields.pop(name))
+    for name in ("function", "functions"):
+        # A column with this name may hold anything.
+        are_tools = any(each.keys() & _OF_A_FUNCTION for each in objects(_listed(fields.get(name))))
+        if are_tools and not settings.get("tools"):
+            settings["tools"] = fields.pop(name)
+    if tools := _listed(settings.get("tools")):
+        settings["tools"] = list(map(_tool, tools))
     return settings
 
 
-def _answer_length(fields: dict[str, Any]) -> float | None:
-    # LiteLLM logs how long the answer was.
-    for name in (
-        (*_ANSWER_LENGTHS, "completion_tokens") if "call_type" in fields else _ANSWER_LENGTHS
-    ):
-        if name in fields:
-            with suppress(ValueError):
-                return _number("max_tokens", fields[name])
-    return None
-
-
-def _tools(tools: Any, functions: Any) -> list[Any] | None:
-    given = tools or unquoted(functions)
-    given = [given] if isinstance(given, dict) else given
-    if not isinstance(given, list):
-        return None
-    given = list(map(unquoted, given))
-    # A column named `function` may hold anything.
-    if tools or all(isinstance(t, dict) and t.keys() & _OF_A_FUNCTION for t in given):
-        return list(map(_tool, given))
-    return None
+def _listed(written: Any) -> list[Any]:
+    if isinstance(value := unquoted(written), list):
+        return list(map(unquoted, value))
+    return [value] if isinstance(value, dict) else []
 
 
 def _tool(tool: Any) -> Any:
@@ -94,13 +82,13 @@ def _tool(tool: Any) -> Any:
     return {"type": "function", "function": function}
 
 
-def _json_schema(schema: dict[str, Any], depth: int = 0) -> dict[str, Any]:
+def _json_schema(schema: Object) -> Object:
     found = dict(schema)
     for key, value in schema.items():
         if key == "type" and isinstance(value, str):
             found[key] = _JSON_TYPES.get(re.split(r"[\[,]", value)[0].lower(), value)
-        elif isinstance(value, dict) and key != "default" and depth < 64:
-            found[key] = _json_schema(value, depth + 1)
+        elif isinstance(value, dict) and key != "default":
+            found[key] = _json_schema(value)
     return found
 
 
@@ -111,9 +99,12 @@ def _number(name: str, value: Any) -> float:
     # No count has three decimals, so there the mark groups thousands.
     if kind is int and re.fullmatch(r"[1-9]\d{0,2}([,.']\d{3})+", written):
         written = re.sub(r"\D", "", written)
-    with suppress(ValueError, OverflowError):
+    number = math.nan
+    with suppress(ValueError):
         number = int(written) if written.isdigit() else float(written.replace(",", "."))
-        if low <= number <= high and math.isfinite(number) and kind(number) == number:
-            return int(number) if kind is int else float(number)
+    if number == 0 and name in ("top_p", "repetition_penalty"):
+        raise ValueError(f"{name} is 0, which vLLM refuses: give a number above 0")
+    if low <= number <= high and abs(number) < 1e308 and kind(number) == number:
+        return int(number) if kind is int else float(number)
     limits = f" from {low:g}" * (low > -math.inf) + f" to {high:g}" * (high < math.inf)
     raise ValueError(f"{name} is {value!r:.60}: give a {'whole ' * (kind is int)}number{limits}")
