@@ -34,13 +34,21 @@ if [[ $packages ]]; then
         give_up "apt-get could not install: $packages"
 fi
 
-packages=$(missing "${conda[@]}")
-if [[ $packages ]]; then
+from_conda() {
+    local prefix=$1 action=create
+    shift
     command -v micromamba >/dev/null ||
-        give_up "put micromamba on PATH, or install these conda-forge packages yourself: $packages"
-    action=create
-    [[ -d $tools/conda-meta ]] && action=install
-    # shellcheck disable=SC2086
-    micromamba "$action" --yes --quiet --prefix "$tools" --override-channels -c conda-forge $packages ||
-        give_up "micromamba could not install: $packages"
-fi
+        give_up "put micromamba on PATH, or install these conda-forge packages in $prefix: $*"
+    [[ -d $prefix/conda-meta ]] && action=install
+    micromamba "$action" --yes --quiet --prefix "$prefix" --override-channels -c conda-forge "$@" ||
+        give_up "micromamba could not install: $*"
+}
+
+packages=$(missing "${conda[@]}")
+# shellcheck disable=SC2086
+[[ -z $packages ]] || from_conda "$tools" $packages
+
+# The Python of vLLM's ROCm image, for its stand-in. Apart, so that it is on no PATH.
+python=3.14
+[[ -x .cache/stand-in/python/bin/python$python ]] ||
+    from_conda "$PWD/.cache/stand-in/python" "python=$python" pip

@@ -23,7 +23,7 @@ def gather() -> dict[str, Any]:
     hooks.install()
     import vllm
 
-    from scripts.vllm_facts import architectures, options, routes, speculation
+    from scripts.vllm_facts import architectures, options, rocm, routes, speculation
 
     cpu.inspect_models_in_place()
     with tempfile.TemporaryDirectory(prefix="pairs-") as folder:
@@ -39,6 +39,9 @@ def gather() -> dict[str, Any]:
         "speculators": architectures.speculators(),
         "carriers": architectures.carriers(),
         **architectures.targets(),
+        "media_prefix_types": architectures.media_prefix_types(),
+        # Last, since it leaves vLLM's modules believing in a GPU.
+        "rocm_backends": rocm.backends(),
     }
 
 

@@ -2,22 +2,30 @@
 
 import ast
 import inspect
+import re
 import sys
 import textwrap
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from typing import Any, cast
 from unittest import mock
 
+import vllm
 from transformers import LlamaConfig
 from vllm.config import SpeculativeConfig
 from vllm.model_executor.models import registry
 from vllm.model_executor.models.interfaces import supports_eagle3
 from vllm.transformers_utils.configs.eagle import EAGLEConfig
 from vllm.transformers_utils.configs.speculators import SpeculatorsConfig, algos
+from vllm.transformers_utils.model_arch_config_convertor import ModelArchConfigConvertorBase
 
 _MEDIA_LIBRARIES = ("torchvision", "torchaudio", "timm")
+# A processor declares it from 0.36 on. Before, it only refuses to be built.
+_RUST_MARK = re.compile(
+    r"^ +requires_rust_frontend = True|if not envs\.VLLM_USE_RUST_FRONTEND:\s+raise", re.MULTILINE
+)
 _ALL, _HEADS = registry._VLLM_MODELS, registry._SPECULATIVE_DECODING_MODELS
 
 
@@ -78,24 +86,52 @@ def carriers() -> dict[str, list[str]]:
     return found
 
 
-def targets() -> dict[str, list[str]]:
+def targets() -> dict[str, Any]:
     """A class that only a GPU build can import is taken to give hidden states."""
-    lacking = []
-    with mock.patch.object(sys, "meta_path", [_StandIns(), *sys.meta_path]):
+    classes = {}
+    with mock.patch.object(sys, "meta_path", [StandIns(_MEDIA_LIBRARIES), *sys.meta_path]):
         for name in _MEDIA_LIBRARIES:
             sys.modules.pop(name, None)
         for name in sorted(registry._TEXT_GENERATION_MODELS | registry._MULTIMODAL_MODELS):
             with suppress(Exception):
-                if not supports_eagle3(registry.ModelRegistry.models[name].load_model_cls()):
-                    lacking.append(name)
-    return {"models": sorted(_ALL), "without_states": lacking}
+                classes[name] = registry.ModelRegistry.models[name].load_model_cls()
+    return {
+        "models": sorted(_ALL),
+        "without_states": [name for name, each in classes.items() if not supports_eagle3(each)],
+        "rust_only": _rust_only(classes),
+    }
 
 
-class _StandIns:
-    """For the libraries of images and sound, which a class needs only to be imported."""
+def _rust_only(classes: dict[str, Any]) -> dict[str, list[str]]:
+    """The architectures whose media only the Rust front end reads, each with its kinds of media."""
+    files = Path(vllm.__file__).parent.rglob("*.py")
+    marked = {file for file in files if _RUST_MARK.search(file.read_text("utf-8"))}
+    found, explained = {}, set()
+    for name, each in classes.items():
+        factory = getattr(each, "_processor_factory", None)
+        for base in getattr(factory and factory.processor, "__mro__", ())[:-1]:
+            file = Path(inspect.getfile(base))
+            if file in marked and _RUST_MARK.search(inspect.getsource(base)):
+                found[name] = sorted(factory.info.get_supported_mm_limits(mock.Mock()))
+                explained.add(file)
+    assert marked == explained, f"no architecture was found for {marked - explained}"
+    return found
+
+
+def media_prefix_types() -> list[str]:
+    """The model types that attend both ways within an image, though their config does not say."""
+    tree = _tree(ModelArchConfigConvertorBase.is_mm_prefix_lm)
+    return sorted({w for node in ast.walk(tree) if isinstance(node, ast.Tuple) for w in _texts(node)})
+
+
+class StandIns:
+    """For libraries that a class needs only to be imported."""
+
+    def __init__(self, libraries: tuple[str, ...]) -> None:
+        self._libraries = libraries
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        wanted = name.partition(".")[0] in _MEDIA_LIBRARIES
+        wanted = name.partition(".")[0] in self._libraries
         return ModuleSpec(name, cast(Any, self), is_package=True) if wanted else None
 
     def create_module(self, spec: ModuleSpec) -> Any:

@@ -197,6 +197,16 @@ def test_a_rocm_build_with_no_gpu_names_the_flag_to_add(container):
         container.start("/models/any", "--host=127.0.0.1", "--port=0")
 
 
+def test_quarks_plugin_is_there_and_a_misspelt_flag_still_fails_the_check(container):
+    code = (
+        "from importlib.metadata import entry_points;"
+        "print(*entry_points(group='vllm.general_plugins').names)"
+    )
+    assert "quark_online_quant" in container.run("python3", "-c", code).split()
+    with pytest.raises(Failed, match=r"--max-model-lenn\. Did you mean --max-model-len\?"):
+        container.start("check", "/models/any", "--max-model-lenn=5")
+
+
 def test_another_command_can_be_named_first(container):
     assert "Qwen/Qwen3-8B" in container.start("recipes")
     for command in COMMANDS:

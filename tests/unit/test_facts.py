@@ -138,18 +138,6 @@ def test_a_newer_vllm_gets_what_we_do_not_know_with_a_warning(install, check):
     assert model.engine == {"brand_new": True}
 
 
-def test_so_does_a_vllm_with_a_plugin(monkeypatch, check):
-    monkeypatch.setattr(facts, "_has_plugins", lambda _: True)
-    assert check("target --plugins-own-option 1")[0] == 0
-
-
-def test_a_plugin_on_the_models_own_path_counts(tmp_path):
-    (info := tmp_path / "extra-1.dist-info").mkdir()
-    (info / "entry_points.txt").write_text("[vllm.general_plugins]\nextra = extra:register\n")
-    assert not facts.target_vllm({"PYTHONPATH": str(tmp_path)}).is_complete
-    assert facts.target_vllm({}).is_complete
-
-
 def test_heads_that_cannot_be_split_are_named_with_no_drafter_too(check):
     status, said = check("target -tp 7 --hf-overrides.num_attention_heads 4")
     assert status == 1 and "cannot be split over 7" in said

@@ -14,7 +14,6 @@ from draftgate.drafters.checkpoints.files import Unreadable
 from draftgate.drafters.findings import Report
 from draftgate.drafters.methods import METHODS, OTHERS, canonical, describe, vllm_name
 from draftgate.drafters.recipes import catalog, origin
-from draftgate.errors import nearest
 
 _NEED_CHECKPOINT = (
     *("gemma4_mtp", "eagle3", "dflash", "dspark", "draft_model"),
@@ -150,11 +149,11 @@ class Resolution:
     def _settle_method(self) -> None:
         others = {method for facts in known() for method in facts.methods}
         if self.method not in (*METHODS, *others, UNKNOWN):
-            meant = nearest(self.method, [*METHODS, *sorted(others)])
-            self._report.unchecked(
-                f"'{self.method}' is no method that draftgate knows, so it goes to vLLM unchecked."
-                + (f" Did you mean '{meant}'?" if meant else "")
-            )
+            if "." in self.method:  # Any other is judged by the vLLM that it is for.
+                self._report.unchecked(
+                    f"'{self.method}' is no method that draftgate knows, so it goes to vLLM "
+                    "unchecked."
+                )
             self.draft = None
         elif self.draft and self.draft is not self.target:
             self._compare(self.draft, formats.identify(self.draft))

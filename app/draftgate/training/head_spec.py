@@ -87,7 +87,7 @@ def _require_states(model: Model, target: Checkpoint) -> None:
             "was converted for another program, such as MLX, name the original checkpoint"
         )
     own_code = model.engine.get("model_impl") != "transformers"
-    if own_code and vllm.is_complete and target.architecture in vllm.facts.without_states:
+    if own_code and not vllm.doubt("model") and target.architecture in vllm.facts.without_states:
         raise ConfigError(
             f"{vllm.name} gives no hidden states of {target.architecture}. {NO_STATES}"
         )

@@ -1,6 +1,7 @@
 """Options and drafters' keys that the engine's vLLM would refuse, found before it is imported."""
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from draftgate.config.files import Document, Place
@@ -9,11 +10,21 @@ from draftgate.config.flags.parse import OWN_OPTIONS
 from draftgate.config.flags.refused import REFUSED
 from draftgate.config.schema import Config, Drafter, Model
 from draftgate.config.vllm.facts import TargetVllm, Value, known, target_vllm
+from draftgate.config.vllm.plugins import Addition
 from draftgate.errors import ConfigError, nearest
 
 _TRUTHS = ("true", "false")
 _CLOSE = 0.7
+_SLIP = 0.85
+"""A name this like a known one is a slip, and no plugin's own."""
 _NUMBERS = {"int": (int, "a whole number"), "float": (float, "a number")}
+
+
+@dataclass(frozen=True)
+class Fault:
+    message: str
+    unless: Addition | None = None
+    """What a plugin would have to add to make it right."""
 
 
 def refuse_misspellings(config: Config, document: Document, own: Collection[str]) -> None:
@@ -35,10 +46,9 @@ def _faults(
     ) -> Iterator[tuple[Place, str, str]]:
         for key, value in options.items():
             as_flag = not document.has((*place, key))
-            if (fault := option_fault(vllm, key, value, own if as_flag else None)) and (
-                vllm.is_complete
-            ):
-                yield place, key, fault
+            fault = option_fault(vllm, key, value, own if as_flag else None)
+            if fault and not vllm.doubt(fault.unless):
+                yield place, key, fault.message
 
     place = ("models", name)
     yield from in_options((*place, "engine"), model.engine, target_vllm(model.env))
@@ -49,7 +59,7 @@ def _faults(
         options = {k: v for k, v in declared.engine.items() if not _is_elsewhere(k, vllm)}
         yield from in_options((*inner, "engine"), options, vllm)
         for key, value in declared.vllm_keys.items():
-            if not any(key in facts.keys for facts in known()) and vllm.is_complete:
+            if not any(key in facts.keys for facts in known()) and vllm.is_certain:
                 yield inner, key, str(key_fault(vllm, key, value))
 
 
@@ -59,7 +69,7 @@ def _is_elsewhere(option: str, vllm: TargetVllm) -> bool:
 
 def option_fault(
     vllm: TargetVllm, name: str, value: Any, own: Collection[str] | None = None
-) -> str | None:
+) -> Fault | None:
     """With `own`, our flags, it is spoken of as a flag. Its value may be secret."""
 
     def shown(name: str) -> str:
@@ -69,16 +79,22 @@ def option_fault(
         return None
     if option := vllm.facts.options.get(name):
         fault = _value_fault(option, value)
-        return fault and f"{shown(name)} {fault}."
+        if fault is None:
+            return None
+        is_choice = bool(option.choices) and value is not True
+        return Fault(f"{shown(name)} {fault}.", "choice" if is_choice else None)
     if having := [facts.version for facts in known() if name in facts.options]:
-        return f"{vllm.name} has no option {shown(name)}. Remove it, or use vLLM {having[-1]}."
+        remedy = f"Remove it, or use vLLM {having[-1]}."
+        return Fault(f"{vllm.name} has no option {shown(name)}. {remedy}", "option")
     if len(meant := [shown(each.name) for each in meanings(name, own or ())]) > 1:
         more = ", …" * (len(meant) > 5)
-        return f"{shown(name)} could be {', '.join(meant[:5])}{more}. Write it out."
+        return Fault(f"{shown(name)} could be {', '.join(meant[:5])}{more}. Write it out.")
     shorts = {short: each for each, it in vllm.facts.options.items() for short in it.short}
-    close = shorts.get(name) or nearest(name, [*vllm.facts.options, *(own or ())], _CLOSE)
+    names = [*vllm.facts.options, *(own or ())]
+    close = shorts.get(name) or nearest(name, names, _CLOSE)
+    is_slip = name in shorts or nearest(name, names, _SLIP)
     advice = f"Did you mean {shown(close)}?" if close else "See `vllm serve --help`."
-    return f"{vllm.name} has no option {shown(name)}. {advice}"
+    return Fault(f"{vllm.name} has no option {shown(name)}. {advice}", None if is_slip else "option")
 
 
 def key_fault(vllm: TargetVllm, key: str, value: Any) -> str | None:

@@ -5,11 +5,13 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 
-from draftgate.config.vllm import versions
-from draftgate.host.installed import minor_version, release, search_path, vllm_version
+from draftgate.config.vllm import plugins, versions
+from draftgate.config.vllm.plugins import Addition, Plugin
+from draftgate.host.installed import minor_version, release, vllm_version
 
 FOLDER = Path(__file__).parent
 
@@ -25,6 +27,33 @@ class Value(msgspec.Struct, frozen=True):
     short: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
     negations: tuple[str, ...] = ()
+
+
+Trait = Literal[
+    "has_sink",
+    "has_sliding_window",
+    "use_mm_prefix",
+    "use_non_causal",
+    "use_kv_connector",
+    "use_dcp",
+    "use_adaptive_verification",
+]
+"""What an attention layer may ask of its backend, in vLLM's words."""
+
+
+class Backend(msgspec.Struct, frozen=True):
+    """What one of ROCm's attention backends takes."""
+
+    mla: bool
+    head_sizes: tuple[int, ...]
+    or_larger: bool
+    dtypes: tuple[str, ...]
+    kv_cache_dtypes: tuple[str, ...]
+    traits: frozenset[Trait]
+    gpus: tuple[str, ...]
+    """Empty for any."""
+    opt_in: bool
+    """Whether vLLM considers it only by name, or under VLLM_ROCM_USE_AITER."""
 
 
 class Facts(msgspec.Struct, frozen=True):
@@ -43,6 +72,12 @@ class Facts(msgspec.Struct, frozen=True):
     models: frozenset[str]
     without_states: frozenset[str]
     """The targets that give no hidden states to a head."""
+    rust_only: dict[str, tuple[str, ...]] = {}
+    """The targets whose media only the Rust front end reads, each with its kinds of media."""
+    media_prefix_types: frozenset[str] = frozenset()
+    """The model types that attend both ways within an image."""
+    rocm_backends: dict[str, Backend] = {}
+    """In vLLM's order of choice."""
     routes: tuple[str, ...] = ()
 
 
@@ -52,8 +87,7 @@ class TargetVllm:
 
     facts: Facts
     installed: str | None
-    own_path: str = ""
-    """The engine's PYTHONPATH."""
+    plugins: tuple[Plugin, ...] = ()
 
     @property
     def is_certain(self) -> bool:
@@ -61,10 +95,14 @@ class TargetVllm:
         final = re.escape(minor_version(self.facts.version)) + r"\.\d+(\.post\d+)?(\+.*)?"
         return self.installed is None or bool(re.fullmatch(final, self.installed))
 
-    @property
-    def is_complete(self) -> bool:
-        """A plugin may add options, methods and architectures."""
-        return self.is_certain and not (self.installed and _has_plugins(self.own_path))
+    def doubt(self, addition: Addition | None) -> str | None:
+        """Why the engine may take what these facts do not. None where they have the last word."""
+        if not self.is_certain:
+            return "the installed vLLM, which may know more"
+        if addition == "method" and self.facts.keys["method"].choices:
+            return None  # It has no registry of methods.
+        names = dict.fromkeys(each.name for each in self.plugins if addition in each.additions)
+        return f"vLLM, since a plugin may add it ({', '.join(names)})" if names else None
 
     @property
     def name(self) -> str:
@@ -87,17 +125,7 @@ def known() -> tuple[Facts, ...]:
 
 def target_vllm(env: Mapping[str, str]) -> TargetVllm:
     """For an engine with this environment."""
-    version = vllm_version(own_path := env.get("PYTHONPATH", ""))
+    version = vllm_version(env.get("PYTHONPATH", ""))
     taken_for = versions.nearest(version) if version else versions.NEWEST
     facts = next(facts for facts in known() if facts.version == taken_for.release)
-    return TargetVllm(facts, version or None, own_path)
-
-
-@functools.lru_cache(maxsize=64)
-def _has_plugins(own_path: str) -> bool:
-    from importlib import metadata
-
-    groups = ("vllm.platform_plugins", "vllm.general_plugins")
-    packages = metadata.distributions(path=search_path(own_path))
-    points = (point for each in packages for point in each.entry_points if point.group in groups)
-    return any(not point.module.startswith("vllm.") for point in points)
+    return TargetVllm(facts, version or None, plugins.loaded(env) if version else ())

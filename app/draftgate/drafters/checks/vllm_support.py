@@ -7,14 +7,17 @@ from importlib.machinery import PathFinder
 from typing import Any
 
 from draftgate.config.flags.misspellings import key_fault, option_fault
+from draftgate.config.schema import UNKNOWN
 from draftgate.config.vllm.facts import TargetVllm, known, target_vllm
+from draftgate.config.vllm.plugins import Addition
 from draftgate.config.vllm.versions import NEWEST
 from draftgate.drafters.checkpoints import formats
 from draftgate.drafters.checkpoints.checkpoint import Checkpoint, Settings
 from draftgate.drafters.devices import option_count
 from draftgate.drafters.findings import Report
-from draftgate.drafters.methods import describe, vllm_name
+from draftgate.drafters.methods import METHODS, describe, vllm_name
 from draftgate.drafters.source import Resolution
+from draftgate.errors import nearest
 from draftgate.host.installed import release
 
 # Keys were tried with one method of each family.
@@ -28,17 +31,18 @@ _LOSSY = {
 }
 
 
-def refuse(vllm: TargetVllm, report: Report, message: str) -> None:
-    if vllm.is_complete:
-        report.error(message)
+def refuse(vllm: TargetVllm, report: Report, message: str, unless: Addition | None = None) -> None:
+    """`unless` is what a plugin would have to add to make it right."""
+    if doubt := vllm.doubt(unless):
+        report.unchecked(f"{message} It goes to {doubt}.")
     else:
-        report.unchecked(f"{message} It goes to the installed vLLM, which may know more.")
+        report.error(message)
 
 
 def check_options(options: dict[str, Any], vllm: TargetVllm, report: Report) -> None:
     for name, value in options.items():
         if fault := option_fault(vllm, name, value):
-            refuse(vllm, report, fault)
+            refuse(vllm, report, fault.message, fault.unless)
 
 
 def check_known_target(target: Checkpoint, vllm: TargetVllm, report: Report) -> None:
@@ -52,10 +56,9 @@ def check_known_target(target: Checkpoint, vllm: TargetVllm, report: Report) -> 
 
 def check_agreement(resolved: Resolution, vllm: TargetVllm, report: Report) -> None:
     method = vllm_name(resolved.method)
-    having = [facts.version for facts in known() if method in facts.methods]
-    if having and method not in vllm.facts.methods:
-        advice = f"Choose another, or use vLLM {having[-1]}."
-        refuse(vllm, report, f"{vllm.name} has no method {method}. {advice}")
+    # A dotted name is a class of the user's own.
+    if method not in (*vllm.facts.methods, UNKNOWN) and "." not in method:
+        _refuse_method(method, vllm, report)
         return
     if method == "suffix":
         _check_suffix(resolved, vllm, report)
@@ -71,6 +74,16 @@ def check_agreement(resolved: Resolution, vllm: TargetVllm, report: Report) -> N
         check_target_split(target, resolved.engine, report)
     if draft:
         _check_sizes(resolved, draft, report)
+
+
+def _refuse_method(method: str, vllm: TargetVllm, report: Report) -> None:
+    if having := [facts.version for facts in known() if method in facts.methods]:
+        advice = f"Choose another, or use vLLM {having[-1]}."
+    elif meant := nearest(method, [*METHODS, *sorted(vllm.facts.methods)]):
+        advice = f"Did you mean '{meant}'?"
+    else:
+        advice = f"Choose one of {', '.join(METHODS)}."
+    refuse(vllm, report, f"{vllm.name} has no method {method}. {advice}", "method")
 
 
 def check_target_split(target: Checkpoint, options: dict[str, Any], report: Report) -> None:
@@ -130,7 +143,8 @@ def _check_head(draft: Checkpoint, method: str, vllm: TargetVllm, report: Report
         layers, taken = draft.text.word("model_type") or "llama", facts.speculators.get(algorithm)
         if taken is None or (taken and layers not in taken):
             what = f"{algorithm} heads" + f" of {layers} layers" * bool(taken)
-            refuse(vllm, report, f"{vllm.name} cannot load {what}. Choose another checkpoint.")
+            message = f"{vllm.name} cannot load {what}. Choose another checkpoint."
+            refuse(vllm, report, message, "model")
         return
     loadable = facts.models if method == "draft_model" else facts.drafters.get(method)
     if loadable and name not in loadable:
@@ -152,6 +166,7 @@ def _check_states(
             f"in {vllm.name}, {target.architecture} gives no hidden states to "
             f"{describe(resolved.method).title}, and the start would fail after loading. "
             "Choose ngram, suffix or a draft model.",
+            "model",
         )
 
 
