@@ -63,6 +63,11 @@ def scrape(values):
     return [{"series": 'up{job="draftgate",instance="a"}', "values": values}]
 
 
+def reloads(values):
+    name = 'draftgate_last_reload_successful{job="draftgate",instance="a"}'
+    return {"series": name, "values": values}
+
+
 HEALTHY = scrape("1x200")
 
 # Each case: the series, the minute, and the alert's labels and summary.
@@ -127,6 +132,12 @@ FIRING = {
         POD,
         "qwen on a dropped its drafter and serves without one.",
     ),
+    "ReloadFailed: and was not mended": (
+        [reloads("1x4 0x10")],
+        11,
+        {"job": "draftgate", "instance": "a"},
+        "a could not apply its changed config.",
+    ),
     "RevisionsFailing: the third load": (
         [gauge("revision_failing_loads", "1x4 2x4 3x10")],
         17,
@@ -155,6 +166,7 @@ QUIET = {
     "swaps and one crash": (restarts(crash="0x35 1x10", swap="0+1x45"), 41),
     "the streams of one crash": (requests([0] * 10 + [90] + [0] * 10), 14),
     "bad requests": (requests([50] * 20, status=400), 20),
+    "a reload that was mended at once": ([reloads("1x4 0x2 1x5")], 11),
     "a fallback that was cured": ([gauge("drafter_fallback", "1x5 0x5")], 8),
 }
 

@@ -134,6 +134,16 @@ groups:
             Read the last error on the status page, and run `draftgate check` on the config. Once it
             is fixed, select the drafter again or restart the gateway.
 
+      - alert: DraftgateReloadFailed
+        expr: draftgate_last_reload_successful{job="draftgate"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} could not apply its changed config."
+          description: >-
+            Read `last_reload` in /admin/models, which gives the cause and says which config serves.
+            Mend the file and reload. A restart would read the same file.
+
       # A revision that fails is tried again every five minutes, until a later one has had its trial.
       - alert: DraftgateRevisionsFailing
         expr: draftgate_revision_failing_loads{job="draftgate"} >= 3
