@@ -5,7 +5,7 @@ export PYTHON ?= python3
 # One queue of files, the longest first. Tests in one file share engines.
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: setup run rigs test test-all test-gpu test-slow test-latest test-package test-deploy lint bench bench-auto bench-lookup bench-tenants bench-train bench-learn soak fuzz facts
+.PHONY: setup run rigs test test-all test-gpu test-slow test-latest test-package test-deploy lint bench bench-auto bench-lookup bench-tenants bench-train bench-learn soak fuzz facts manual
 
 setup: .venv/installed
 
@@ -45,6 +45,9 @@ test-gpu:
 
 facts: setup
 	$(BIN)/python -m scripts.facts
+
+manual: setup
+	$(BIN)/python -m scripts.manual
 
 lint: setup
 	$(BIN)/ruff check

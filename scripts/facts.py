@@ -1,4 +1,4 @@
-"""`make facts`: rewrites all that follows from the supported versions and the patch table."""
+"""`make facts`: rewrites all that follows from the supported versions."""
 
 import os
 import re
@@ -6,32 +6,18 @@ import subprocess
 import sys
 from pathlib import Path
 
-from draftgate.config.vllm.versions import NAMES, NEWEST, SUPPORTED
-from draftgate.engine.patches.table import PATCHES
+from draftgate.config.vllm.versions import NEWEST, SUPPORTED
 from draftgate.messages.variables import INTERPRETER_VARIABLE
 from scripts import rigs
 
 ROOT = Path(__file__).parents[1]
 _IMAGE_TAG = re.compile(r"(vllm/vllm-openai[\w-]*:v)[\d.]*\d")
-_PATCH_LIST = re.compile(r"^\| Patch \|.*\n(\|.*\n)*", re.MULTILINE)
-
-
-def patch_list() -> str:
-    rows = ["| Patch | Where | What it does | vLLM | Without it |", "|---|---|---|---|---|"]
-    for patch in PATCHES:
-        versions = "all" if patch.versions == NAMES else ", ".join(patch.versions)
-        cells = (f"`{patch.name}`", f"`{patch.module}`", patch.why, versions, patch.without)
-        rows.append(f"| {' | '.join(cells)} |")
-    return "\n".join(rows) + "\n"
 
 
 def rewritten() -> dict[Path, str]:
-    """The files that are written by hand but for one part, as they should be."""
-    texts = {}
-    for name in ("docker/Dockerfile", "docs/deployment.md", "docs/vllm.md"):
-        text = _IMAGE_TAG.sub(rf"\g<1>{NEWEST.release}", (ROOT / name).read_text("utf-8"))
-        texts[ROOT / name] = _PATCH_LIST.sub(lambda _: patch_list(), text)
-    return texts
+    """The files that name the image's base, as they should be."""
+    files = ROOT / "docker/Dockerfile", ROOT / "docs/mi300x.md"
+    return {f: _IMAGE_TAG.sub(rf"\g<1>{NEWEST.release}", f.read_text("utf-8")) for f in files}
 
 
 def main() -> None:

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 import draftgate
 from draftgate.config.schema import METHODS, Config, Drafter, Model, Server
 from draftgate.drafters.devices import assign_devices
+from tests.harness import ROOT
+from tests.harness.manual import examples
 
 from .tools import CHART, EVERYTHING, MINIMAL, Failed, container_of, pod_of, render, run
 
@@ -321,3 +323,12 @@ def test_the_packaged_chart_ships_the_dashboard_that_compose_mounts(tmp_path):
     mounted = CHART.parents[1] / "deploy/grafana/dashboard.json"
     shipped = yaml.safe_load(output)["data"]["draftgate.json"]
     assert json.loads(shipped) == json.loads(mounted.read_text())
+
+
+def test_the_manuals_values_render_and_its_lines_set_values_that_exist():
+    page = ROOT / "docs/kubernetes.md"
+    [values] = map(yaml.safe_load, examples(page, "yaml"))
+    assert {"deployment", "servicemonitor", "pvc"} <= render(MINIMAL | values).keys()
+    loop = yaml.safe_load((EXAMPLES / "training-loop.yaml").read_text())
+    settings = re.findall(r"--set ([\w.]+=\w+)", page.read_text())
+    assert "job" in render(MINIMAL | loop, *(f"--set={each}" for each in settings))

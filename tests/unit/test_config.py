@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from draftgate.config.dump import to_yaml
 from draftgate.config.load import load
-from draftgate.config.schema import CaptureSettings, Drafter, Model, Server, Tenant
+from draftgate.config.schema import Drafter, Model, Server
 from draftgate.errors import ConfigError
 from tests.harness import ROOT
 
@@ -216,13 +216,6 @@ def test_a_flat_vllm_file_means_the_same_as_its_flags(read):
 def test_a_line_that_cannot_be_honoured_is_refused_by_name(line, message):
     with pytest.raises(ConfigError, match=message):
         load(shlex.split(line), {})
-
-
-def test_every_setting_is_in_the_manual():
-    manual = (ROOT / "docs/configuration.md").read_text()
-    settings = [*Server.model_fields, *Model.model_fields, *Drafter.model_fields]
-    settings += [*CaptureSettings.model_fields, *Tenant.model_fields]
-    assert [name for name in settings if f"`{name}`" not in manual] == []
 
 
 scalars = st.sampled_from(

@@ -1,4 +1,4 @@
-"""Every change that draftgate makes to vLLM. `make facts` copies the list into docs/vllm.md."""
+"""Every change that draftgate makes to vLLM. The manual points here for the list."""
 
 import importlib.util
 import os
