@@ -121,7 +121,9 @@ def _rust_only(classes: dict[str, Any]) -> dict[str, list[str]]:
 def media_prefix_types() -> list[str]:
     """The model types that attend both ways within an image, though their config does not say."""
     tree = _tree(ModelArchConfigConvertorBase.is_mm_prefix_lm)
-    return sorted({w for node in ast.walk(tree) if isinstance(node, ast.Tuple) for w in _texts(node)})
+    return sorted(
+        {w for node in ast.walk(tree) if isinstance(node, ast.Tuple) for w in _texts(node)}
+    )
 
 
 class StandIns:

@@ -7,7 +7,9 @@ import pytest
 from draftgate.cli.main import main
 from tests.unit.checkpoints import BODY, EAGLE3, FC, TARGET, as_if_installed, speculators, write
 
-QUARK = "[vllm.general_plugins]\nquark_online_quant = quark.online_quantization.vllm.plugin:register"
+QUARK = (
+    "[vllm.general_plugins]\nquark_online_quant = quark.online_quantization.vllm.plugin:register"
+)
 GENERAL = "[vllm.general_plugins]\nextra = extra:register"
 PLATFORM = "[vllm.platform_plugins]\nextra = extra:register"
 OTHERS = "".join(

@@ -5,10 +5,11 @@ import argparse
 from draftgate.cli import arguments
 from draftgate.cli.inputs import Inputs
 from draftgate.cli.user_config import read_user_config
+from draftgate.drafters.resolved import resolve_config
 from draftgate.errors import ConfigError
 from draftgate.measuring.progress import say
 from draftgate.prompts.sample import BUILT_IN_WARNING
-from draftgate.tuning import confirmation, options
+from draftgate.tuning import backends, confirmation, options
 from draftgate.tuning.folder import CONFIG, REPORT, RESULTS, open_folder
 from draftgate.tuning.report.html import render_report
 from draftgate.tuning.report.terminal import tune_table
@@ -18,7 +19,8 @@ from draftgate.tuning.run import measure, plan_results, winning_config
 def run(argv: list[str]) -> int:
     args, loaded = arguments.parse(_parser(), argv)
     inputs = Inputs(args, loaded)
-    config, model = inputs.resolved.config, inputs.subject.model
+    resolved, subject = inputs.resolved, inputs.subject
+    config, model = resolved.config, subject.model
     if not model.drafters:
         raise ConfigError(
             "there is no drafter to measure. Declare some under `drafters:`, or add --drafter "
@@ -28,14 +30,24 @@ def run(argv: list[str]) -> int:
     inputs.present(sample := inputs.read())
     if not sample.source:
         say(f"Warning: {BUILT_IN_WARNING}")
-    planned = plan_results(args, inputs.subject, sample)
+    if variants := backends.variants(subject):
+        say(
+            f"Also measuring other attention backends: {', '.join(variants)}. To measure just "
+            "one, name it with --attention-backend."
+        )
+        resolved = resolve_config(backends.with_variants(config, subject, variants))
+    planned = plan_results(args, resolved.models[subject.name], sample)
+    for name in variants:
+        planned.arm(name).notes.append(backends.NOTE)
     with open_folder(args.out) as folder:
         try:
-            results = measure(config, sample, planned, folder)
+            results = measure(resolved.config, sample, planned, folder)
         except KeyboardInterrupt:
             say(f"Interrupted. {args.out / RESULTS} is kept: the same command resumes the run.")
             raise
-        folder.write(CONFIG, winning_config(results, user.config, "tune"), private=user.private)
+        assert results.recommendation  # `measure` has chosen.
+        written = backends.with_variants(user.config, subject, [results.recommendation.drafter])
+        folder.write(CONFIG, winning_config(results, written, "tune"), private=user.private)
         folder.write(REPORT, render_report(results, user.serve_command))
     print(tune_table(results))
     print(f"\nReport: {args.out / REPORT}\nServe:  {user.serve_command}")

@@ -1,14 +1,17 @@
 """Turns a declared drafter into what an engine starts with, and checks it on the way."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from draftgate.config.schema import NONE, UNKNOWN, UNNAMED, Drafter, Model
 from draftgate.config.vllm.facts import target_vllm
+from draftgate.drafters.attention import Backends, other_backends
 from draftgate.drafters.checkpoints import formats
 from draftgate.drafters.checkpoints.checkpoint import Checkpoint, CheckpointCache
 from draftgate.drafters.checkpoints.files import Unreadable
 from draftgate.drafters.checks.fit import Pairing, check_fit
+from draftgate.drafters.checks.media import check_front_end
 from draftgate.drafters.checks.memory import check_history, check_reserve
 from draftgate.drafters.checks.vllm_support import (
     check_agreement,
@@ -37,6 +40,8 @@ class Plan:
     findings: tuple[Finding, ...]
     checked: bool = True
     """False if the fit is unknown, since a checkpoint could not be inspected."""
+    other_backends: tuple[Backends, ...] = ()
+    """On ROCm, those that fit beside vLLM's default."""
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -45,9 +50,13 @@ class Plan:
 
 def plan_drafter(name: str, model: Model, drafter: str, cache: CheckpointCache) -> Plan:
     """Blocks while it reads the checkpoints. One that cannot be read gives a warning."""
+    about_target = Report(f"models.{name}.model")
+    options, env = model.engine_options(drafter), model.environment(drafter)
+    with suppress(Unreadable):
+        check_front_end(open_target(model, drafter, cache), options, env, about_target)
     if drafter == NONE:
-        return Plan(None, model.engine_options(NONE), model.environment(NONE), ())
-    declared, about_target = model.drafters[drafter], Report(f"models.{name}.model")
+        return Plan(None, options, env, tuple(about_target.findings))
+    declared = model.drafters[drafter]
     report = Report(f"models.{name}.drafters.{drafter}")
     resolved = Resolution(model, drafter, declared, cache, report)
     method, draft, known = resolved.method, resolved.draft, describe(resolved.method)
@@ -104,12 +113,14 @@ def plan_drafter(name: str, model: Model, drafter: str, cache: CheckpointCache) 
         no_copies=lookup.no_copies,
         updates=declared.updates,
     )
+    backends = other_backends(resolved, report)
     return Plan(
         speculation if resolved.runnable else None,
         resolved.engine,
         resolved.env,
         (*about_target.findings, *report.findings),
         checked=about_target.complete and report.complete and bool(draft or not known.learned),
+        other_backends=backends,
     )
 
 

@@ -34,7 +34,7 @@ class ResolvedModel:
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        plans = self.declared_plans.values()
+        plans = (*self.declared_plans.values(), self.plans[self.model.drafter])
         about_drafters = (finding for plan in plans for finding in plan.findings)
         return tuple(dict.fromkeys([*self.target_findings, *about_drafters]))
 

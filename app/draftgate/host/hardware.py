@@ -31,7 +31,7 @@ def describe(root: Path = Path("/")) -> Hardware:
         cpu=cpu or platform.machine(),
         cores=len(usable) or os.cpu_count() or 1,
         memory_bytes=psutil.virtual_memory().total,
-        gpus=_amd_gpus(root) or _nvidia_gpus(),
+        gpus=[f"{name} ({arch})" for name, arch in _amd_gpus(root)] or _nvidia_gpus(),
     )
 
 
@@ -44,7 +44,12 @@ def software() -> dict[str, str]:
     return {**versions, "system": f"{platform.system()} {platform.release()}"}
 
 
-def _amd_gpus(root: Path) -> list[str]:
+def amd_architecture(root: Path = Path("/")) -> str | None:
+    """Of the first AMD GPU that this process was given, such as gfx942."""
+    return next((architecture for _, architecture in _amd_gpus(root)), None)
+
+
+def _amd_gpus(root: Path) -> list[tuple[str, str]]:
     names = []
     for node in sorted(root.glob("sys/class/kfd/kfd/topology/nodes/*/properties")):
         minor = _value(node, "drm_render_minor", " ")
@@ -53,7 +58,7 @@ def _amd_gpus(root: Path) -> list[str]:
             target = int(_value(node, "gfx_target_version", " ") or 0)
             architecture = f"gfx{target // 10000}{target // 100 % 100:x}{target % 100:x}"
             product = _text(root / f"sys/class/drm/renderD{minor}/device/product_name").strip()
-            names.append(f"{product or 'AMD GPU'} ({architecture})")
+            names.append((product or "AMD GPU", architecture))
     return names
 
 

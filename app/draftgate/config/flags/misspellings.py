@@ -94,7 +94,9 @@ def option_fault(
     close = shorts.get(name) or nearest(name, names, _CLOSE)
     is_slip = name in shorts or nearest(name, names, _SLIP)
     advice = f"Did you mean {shown(close)}?" if close else "See `vllm serve --help`."
-    return Fault(f"{vllm.name} has no option {shown(name)}. {advice}", None if is_slip else "option")
+    return Fault(
+        f"{vllm.name} has no option {shown(name)}. {advice}", None if is_slip else "option"
+    )
 
 
 def key_fault(vllm: TargetVllm, key: str, value: Any) -> str | None:
