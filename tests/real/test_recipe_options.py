@@ -3,7 +3,9 @@
 import pytest
 import yaml
 
-from draftgate.config.schema import Config
+from draftgate.config.schema import Config, Drafter
+from draftgate.config.vllm.facts import known
+from draftgate.drafters.attention import FAVOURED, Backends
 from draftgate.drafters.checkpoints.checkpoint import CheckpointCache
 from draftgate.drafters.plan import plan_drafter
 from draftgate.drafters.recipes import catalog, text
@@ -36,13 +38,21 @@ def published_engines():
             )
 
 
+def rocm_engines():
+    """What `tune` adds on ROCm."""
+    for name in known()[-1].rocm_backends:
+        drafter = Backends(name, name).given_to(Drafter(method="mtp"))
+        speculative = {"method": "mtp", **drafter.vllm_keys}
+        yield name, SOUND | {"engine": drafter.engine, "speculative": speculative}
+
+
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory, vllm):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("HF_HUB_CACHE", str(tmp_path_factory.mktemp("cache")))
         engines = dict(published_engines()) | {k: SOUND | v for k, v in SPOILED.items()}
-    answer = probe("recipe_probe", vllm, engines | {"sound": SOUND})
+    answer = probe("recipe_probe", vllm, engines | dict(rocm_engines()) | {"sound": SOUND})
     assert answer["version"].startswith(vllm.release)
     return answer["outcomes"]
 
@@ -53,6 +63,12 @@ def test_vllm_accepts_every_recipe_and_trusts_no_remote_code(outcomes):
     assert {name: outcome for name, outcome in published.items() if "refused" in outcome} == {}
     assert not any(outcome["trust_remote_code"] for outcome in published.values())
     assert published["MiniMaxAI/MiniMax-M3-MXFP8 eagle3"]["tensor_parallel_size"] == 8
+
+
+def test_vllm_accepts_each_of_rocms_backends_for_a_target_and_its_draft(outcomes):
+    names = list(dict(rocm_engines()))
+    assert FAVOURED in names
+    assert [outcomes[name] for name in names if "refused" in outcomes[name]] == []
 
 
 @pytest.mark.parametrize("fault", SPOILED)

@@ -112,7 +112,7 @@ def test_the_flags_that_check_advises_work_and_end_the_advice(pair, capsys):
     assert flags.count(FA) == 2
     assert main(["check", *pair, *shlex.split(flags)]) == 0
     out = capsys.readouterr().out
-    assert "eagle3: fits" in out and "note" not in out
+    assert "eagle3: fits" in out and "length auto" in out and "note" not in out
 
 
 def run_tune(monkeypatch, arguments, out, winner):

@@ -13,6 +13,7 @@ from draftgate.drafters.findings import Report
 from draftgate.drafters.methods import describe
 from draftgate.drafters.source import Resolution
 from draftgate.host import hardware, installed
+from draftgate.speculation.setting import AUTO
 
 KEY = "attention_backend"
 FAVOURED = "ROCM_AITER_FA"
@@ -35,7 +36,7 @@ class Backends:
         return drafter.model_copy(update={"engine": drafter.engine | {KEY: self.target}, **own})
 
 
-def other_backends(resolved: Resolution, report: Report) -> tuple[Backends, ...]:
+def other_backends(resolved: Resolution, declared: Drafter, report: Report) -> tuple[Backends, ...]:
     """None where the user or a recipe has chosen, or a checkpoint could not be read."""
     target, draft, engine = resolved.target, resolved.draft, resolved.engine
     config = as_mapping(engine.get("attention_config")) or {}
@@ -59,15 +60,17 @@ def other_backends(resolved: Resolution, report: Report) -> tuple[Backends, ...]
         if name != default
     )
     if others:
-        report.note(_advice(default, others))
+        report.note(_advice(default, others, is_auto=declared.num_speculative_tokens == AUTO))
     return others
 
 
-def _advice(default: str, others: tuple[Backends, ...]) -> str:
+def _advice(default: str, others: tuple[Backends, ...], *, is_auto: bool) -> str:
     names = ", ".join(each.target for each in others)
     advice = f"on ROCm, vLLM's default attention backend for this model is {default}."
     if best := next((each for each in others if each.target == FAVOURED), None):
         own = f" --speculative-config.{KEY} {best.draft}" if best.draft else ""
+        if own and is_auto:  # That flag of vLLM's would leave the length to vLLM.
+            own += " --spec-tokens auto"
         advice += f" Add --attention-backend {FAVOURED}{own}. {_EVIDENCE}"
     return f"{advice} `draftgate tune` compares the default with {names}."
 

@@ -113,7 +113,7 @@ def plan_drafter(name: str, model: Model, drafter: str, cache: CheckpointCache) 
         no_copies=lookup.no_copies,
         updates=declared.updates,
     )
-    backends = other_backends(resolved, report)
+    backends = other_backends(resolved, declared, report)
     return Plan(
         speculation if resolved.runnable else None,
         resolved.engine,
