@@ -7,8 +7,9 @@ from pathlib import Path
 
 import aiter_kernels
 
+from draftgate.cli.main import COMMANDS
+
 PID_FILE = Path(tempfile.gettempdir(), "draftgate.pid")
-COMMANDS = ("serve", "check", "tune", "train", "verify", "recipes", "forget")
 
 
 def drop_closed_path_entries() -> None:
