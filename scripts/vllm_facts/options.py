@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm.platforms import current_platform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from draftgate.config.fields import snake
 from draftgate.engine.vllm_api import cli_args
@@ -19,11 +20,18 @@ def serve_options() -> dict[str, Any]:
     return dict(sorted(_describe(a, found) for a, found in flags.items() if a.dest != "help"))
 
 
+def attention_backends() -> list[str]:
+    """The parser takes any text, and the config then looks it up, in any letter case."""
+    return [*sorted(AttentionBackendEnum.__members__), "auto"]
+
+
 def _describe(action: argparse.Action, flags: list[str]) -> tuple[str, dict[str, Any]]:
     first, *others = (flag for flag in flags if flag.startswith("--"))
     values = "append" if isinstance(action, argparse._AppendAction) else action.nargs
     negations = [f for f in others if values == 0 and _sets(action, f) != _sets(action, first)]
     choices = sorted(map(str, action.choices or ()))
+    if action.dest == "attention_backend":
+        choices = ["None", *attention_backends()]
     found = {
         "values": "1" if values is None else str(values),
         "type": None if values == 0 else _type(action),

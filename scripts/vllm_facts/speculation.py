@@ -11,6 +11,8 @@ from pydantic import TypeAdapter, ValidationError
 from vllm.config import ModelConfig, ParallelConfig, SpeculativeConfig
 from vllm.config.speculative import SpeculativeMethod
 
+from scripts.vllm_facts.options import attention_backends
+
 _SIZES = {
     "hidden_size": 128,
     "num_attention_heads": 2,
@@ -43,7 +45,8 @@ def methods() -> list[str]:
 def keys() -> dict[str, Any]:
     fields = SpeculativeConfig.__pydantic_fields__
     names = sorted(field.name for field in dataclasses.fields(SpeculativeConfig) if field.init)
-    return {name: _schema(fields[name]) for name in names}
+    found = {name: _schema(fields[name]) for name in names}
+    return found | {"attention_backend": {"type": "text", "choices": attention_backends()}}
 
 
 def _schema(field: Any) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from tests.unit.checkpoints import (
     FC,
     TARGET,
     as_if_installed,
+    only,
     plan,
     plan_pair,
     said,
@@ -100,6 +101,35 @@ def test_the_favoured_backend_is_advised_only_where_it_fits(tmp_path):
     assert FA not in note and f"compares the default with {UNIFIED}, {TRITON}." in note
 
 
+@pytest.mark.parametrize(
+    ("config", "engine", "remedy"),
+    [
+        ({"global_head_dim": 512}, {"attention_backend": FA}, f"{UNIFIED}, {TRITON}."),
+        ({"model_type": "gemma3"}, {"attention_config": {"backend": FA.lower()}}, f"{TRITON}."),
+    ],
+)
+def test_a_named_backend_that_does_not_fit_gets_a_warning(tmp_path, config, engine, remedy):
+    target = write(tmp_path, TARGET | HEADS | config, BODY)
+    assert only(plan(target, NGRAM, engine=engine), "warning").endswith(f"Name one of {remedy}")
+    assert plan(target, NGRAM, engine={"attention_backend": TRITON}).findings == ()
+
+
+def test_a_block_drafter_needs_a_backend_of_its_own(tmp_path):
+    def planned(**keys):
+        engine = {"attention_backend": FA}
+        return plan_pair(tmp_path, DFLASH | HEADS, target=TARGET | HEADS, engine=engine, **keys)
+
+    assert f"--speculative-config.attention_backend {FA}" in only(planned(), "note")
+    assert "does not seem to fit the draft" in only(planned(attention_backend=UNIFIED), "warning")
+    assert planned(attention_backend=FA.lower()).findings == ()
+
+
+@pytest.mark.parametrize("flag", ["--attention-backend", "--speculative-config.attention_backend"])
+def test_a_misspelt_backend_fails_the_check(pair, capsys, flag):
+    assert main(["check", *pair, "--spec-tokens=3", flag, "rocm_aiter_f"]) != 0
+    assert f"perhaps {FA}." in "".join(capsys.readouterr())
+
+
 @pytest.fixture
 def pair(tmp_path):
     target = write(tmp_path / "target", TARGET | HEADS, BODY)
@@ -108,7 +138,7 @@ def pair(tmp_path):
 
 def test_the_flags_that_check_advises_work_and_end_the_advice(pair, capsys):
     assert main(["check", *pair]) == 0
-    flags = re.search(r"is ROCM_ATTN\. Add (.*?)\. It about doubled", capsys.readouterr().out)[1]
+    flags = re.search(r"is ROCM_ATTN\. Add (.*?), or in a config", capsys.readouterr().out)[1]
     assert flags.count(FA) == 2
     assert main(["check", *pair, *shlex.split(flags)]) == 0
     out = capsys.readouterr().out

@@ -267,3 +267,10 @@ def test_any_line_loads_and_writes_back_whole_or_gives_a_config_error(read, word
     except ConfigError:
         return
     assert read(to_yaml(config)) == config
+
+
+@pytest.mark.parametrize(
+    "key", [name for name in Server.model_fields if name.endswith(("_bytes", "_size"))]
+)
+def test_a_size_may_be_written_with_its_unit(key):
+    assert getattr(Server.model_validate({key: "700 MiB"}), key) == 700 * 2**20

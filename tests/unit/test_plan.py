@@ -120,7 +120,7 @@ def test_other_methods_and_keys_pass_through(target):
     result = plan(target, drafter)
     assert (result.speculation.vllm_config, result.findings) == (drafter, ())
     mistyped = plan(target, {"method": "egale3"})
-    assert "Did you mean 'eagle3'?" in only(mistyped, "warning")
+    assert "Did you mean 'eagle3'?" in only(mistyped, "error")
     assert mistyped.speculation.vllm_config == {"method": "egale3"}
 
 

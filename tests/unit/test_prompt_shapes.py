@@ -5,13 +5,14 @@ import datetime
 import io
 import itertools
 import json
+import random
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from draftgate.errors import ConfigError
-from draftgate.prompts.records import read_record
+from draftgate.prompts.records import Skipped, read_record
 from draftgate.prompts.sample import load_prompts, load_sample
 
 ASK = "Name a fish."
@@ -154,7 +155,7 @@ def test_what_was_read_and_skipped_is_said_and_the_prompt_is_not_stored(tmp_path
     assert sample.notes == [
         "Skipped 5 of the records: 1 for /v1/embeddings, which generates no text; "
         "1 for aembedding, which generates no text; 1 redacted; 1 empty; "
-        "1 that LiteLLM cut short."
+        "1 that the log cut short."
     ]
 
 
@@ -216,3 +217,45 @@ def test_the_encoding_is_judged_by_the_whole_file(tmp_path):
 )
 def test_only_what_a_chat_request_cannot_take_goes_to_vllm_for_its_form(record, route):
     assert getattr(read_record("", record)[0], "route", None) == (route and f"/v1/{route}")
+
+
+def read(folder, name, text):
+    (file := folder / name).write_text(text)
+    return [prompt.content for prompt in load_prompts(file)]
+
+
+def test_quotes_in_a_tsv_that_does_not_quote_its_cells_are_text(tmp_path):
+    asked = ['"Hi" she said', '"To be or not', 'that is it"']
+    assert read(tmp_path, "p.tsv", "prompt\tseed\n" + "".join(f"{a}\t4\n" for a in asked)) == asked
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_a_table_that_quotes_its_cells_gives_each_text_back(tmp_path, delimiter):
+    rng = random.Random(delimiter)
+    asked = ["x" + "".join(rng.choices('"",;\t|\n ab', k=12)) + "x" for _ in range(500)]
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(
+        [("prompt", "seed"), *((each, 1) for each in asked)]
+    )
+    assert read(tmp_path, "p.csv", text.getvalue()) == asked
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('prompt,seed\n"Hi" she said,4\n', 'text follows "Hi"'),
+        ("prompt,prompt\none,two\n", "two columns are named 'prompt'"),
+    ],
+)
+def test_a_table_that_cannot_be_read_whole_is_refused(tmp_path, text, cause):
+    with pytest.raises(ConfigError, match=cause):
+        read(tmp_path, "p.csv", text)
+
+
+def test_a_logged_chat_that_was_cut_short_is_skipped():
+    with pytest.raises(Skipped, match="cut short"):
+        read_record("1", {"traceId": "t", "type": "GENERATION", "input": json.dumps([USER])[:-4]})
+
+
+def test_langchains_type_is_a_role():
+    prompt, *_ = read_record("1", {"messages": [{"type": "human", "content": ASK}]})
+    assert prompt.content == [USER]

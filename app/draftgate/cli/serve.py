@@ -59,9 +59,10 @@ def welcome(
         said = f"Ready. The status page is at {url}/. Each model's `routes`:"
         return f"\n{said}\n\n{curl} {listing}{key}\n"
     chat, metrics = shlex.quote(f"{url}/v1/chat/completions"), shlex.quote(f"{url}/metrics")
+    with_key = ", with one of your keys in DRAFTGATE_API_KEY" * needs_key
     figures = "proposal_gain_ratio|acceptance_rate|mean_accepted_length|output_tokens_per_second"
     return (
-        f"\nReady. The status page is at {url}/. Try it:\n\n"
+        f"\nReady. The status page is at {url}/. Try it{with_key}:\n\n"
         f"{curl} {chat}{key} -w '\\n' -d {shlex.quote(json.dumps(body))}\n\n"
         "Then see what the drafter did. With a gain ratio above 1, you are faster:\n\n"
         f"{curl} {metrics}{key} | grep -E '^draftgate_({figures})'\n"

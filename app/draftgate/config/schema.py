@@ -87,13 +87,13 @@ class Server(Section):
     """Where a request goes while its model cannot serve here: the URL of the other replicas."""
     failover_timeout: Seconds = 300
     """Seconds beyond `shutdown_timeout` for requests that another replica is finishing."""
-    max_body_bytes: Count = 64 * 2**20
+    max_body_bytes: fields.Size = Field(64 * 2**20, gt=0)
     """Largest request body, once it is decompressed."""
     max_json_depth: int = Field(128, gt=0, le=500)
     """Deepest nesting in a request body."""
     max_json_values: Count = 4_000_000
     """Most values in a request body. An object counts as 40, and a key as 12."""
-    max_buffered_bytes: Count = _BUFFERED_BYTES
+    max_buffered_bytes: fields.Size = Field(_BUFFERED_BYTES, gt=0)
     """Most bytes of bodies and answers held at once; by default at least two largest bodies."""
     max_n: Count = 128
     """Largest `n` in a request."""
@@ -101,7 +101,7 @@ class Server(Section):
     """Most sequences in a request: its prompts times `n`."""
     share_prefix_cache: bool = False
     """Let tenants hit each other's cached prompts, which tells them what others have asked."""
-    h11_max_incomplete_event_size: Count = 4 * 2**20
+    h11_max_incomplete_event_size: fields.Size = Field(4 * 2**20, gt=0)
     """Most bytes of headers in a request."""
     h11_max_header_count: Count = 256
     """Most headers in a request."""

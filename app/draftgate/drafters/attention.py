@@ -20,8 +20,8 @@ FAVOURED = "ROCM_AITER_FA"
 _EVIDENCE = "It about doubled EAGLE-3's throughput on MI300X in vLLM issue 46596."
 _USUAL_GPU = "gfx942"
 """An MI300X, for a check in a container that was given no GPU."""
-# With these, the model has attention code of its own, or vLLM sets the backend for it.
-_NO_CHOICE = ("index_topk", "compress_ratios", "sparse_attention_config", "global_head_dim")
+# With these, the model has attention code of its own.
+_OWN_ATTENTION = ("index_topk", "compress_ratios", "sparse_attention_config")
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,32 @@ class Backends:
 
 
 def other_backends(resolved: Resolution, declared: Drafter, report: Report) -> tuple[Backends, ...]:
-    """None where the user or a recipe has chosen, or a checkpoint could not be read."""
+    """Empty where the user or a recipe has chosen, or a checkpoint could not be read."""
     target, draft, engine = resolved.target, resolved.draft, resolved.engine
-    config = as_mapping(engine.get("attention_config")) or {}
-    chosen = (
-        engine.get(KEY) or resolved.keys.get(KEY) or {"backend", "backend_per_kind"} & {*config}
-    )
-    learned = describe(resolved.method).learned
-    if chosen or not installed.is_rocm_build() or not target or (learned and not draft):
+    method = describe(resolved.method)
+    if not installed.is_rocm_build() or not target or (method.learned and not draft):
         return ()
     facts = target_vllm(resolved.env).facts
     fitting = _fitting(target, resolved, facts, is_draft=False)
     for_draft = _fitting(draft, resolved, facts, is_draft=True) if draft else []
+    config = as_mapping(engine.get("attention_config")) or {}
+    named = str(engine.get(KEY) or config.get("backend") or "").upper()
+    named_for_draft = str(resolved.keys.get(KEY) or "").upper()
+    for what, name, fit in (("target", named, fitting), ("draft", named_for_draft, for_draft)):
+        if fit and name in facts.rocm_backends and name not in fit:
+            report.warning(
+                f"the attention backend {name} does not seem to fit the {what} with these options "
+                f"on this GPU, and vLLM would then not start. Name one of {', '.join(fit)}."
+            )
+    is_auto = declared.num_speculative_tokens == AUTO
+    if method.block and named in for_draft and not named_for_draft:
+        report.note(
+            f"{method.title} does not take the target's attention backend. To give it {named} "
+            f"too, add {_draft_flags(named, is_auto=is_auto)}, or the drafter's key `{KEY}`."
+        )
+    # With two sizes of head, vLLM sets the backend itself.
+    if named or named_for_draft or config.get("backend_per_kind") or len(_head_sizes(target)) > 1:
+        return ()
     aiter = resolved.env.get("VLLM_ROCM_USE_AITER", os.environ.get("VLLM_ROCM_USE_AITER", ""))
     is_asked = aiter.lower() in ("1", "true")
     default = next((n for n in fitting if is_asked or not facts.rocm_backends[n].opt_in), None)
@@ -60,7 +74,7 @@ def other_backends(resolved: Resolution, declared: Drafter, report: Report) -> t
         if name != default
     )
     if others:
-        report.note(_advice(default, others, is_auto=declared.num_speculative_tokens == AUTO))
+        report.note(_advice(default, others, is_auto=is_auto))
     return others
 
 
@@ -68,11 +82,23 @@ def _advice(default: str, others: tuple[Backends, ...], *, is_auto: bool) -> str
     names = ", ".join(each.target for each in others)
     advice = f"on ROCm, vLLM's default attention backend for this model is {default}."
     if best := next((each for each in others if each.target == FAVOURED), None):
-        own = f" --speculative-config.{KEY} {best.draft}" if best.draft else ""
-        if own and is_auto:  # That flag of vLLM's would leave the length to vLLM.
-            own += " --spec-tokens auto"
-        advice += f" Add --attention-backend {FAVOURED}{own}. {_EVIDENCE}"
+        flags, places = f"--attention-backend {FAVOURED}", "under `engine`"
+        if best.draft:
+            flags += f" {_draft_flags(best.draft, is_auto=is_auto)}"
+            places += " and on the drafter"
+        advice += f" Add {flags}, or in a config file, `{KEY}` {places}. {_EVIDENCE}"
     return f"{advice} `draftgate tune` compares the default with {names}."
+
+
+def _draft_flags(name: str, *, is_auto: bool) -> str:
+    # Alone, that flag of vLLM's would leave the length to vLLM.
+    return f"--speculative-config.{KEY} {name}" + " --spec-tokens auto" * is_auto
+
+
+def _head_sizes(checkpoint: Checkpoint) -> set[int]:
+    heads, width = checkpoint.count("num_attention_heads"), checkpoint.count("hidden_size")
+    usual = checkpoint.count("head_dim") or (heads and width and width // heads)
+    return {size for size in (usual, checkpoint.count("global_head_dim")) if size}
 
 
 def _fitting(
@@ -80,9 +106,8 @@ def _fitting(
 ) -> list[str]:
     """In vLLM's order. The config cannot show all: vLLM may still refuse one as it starts."""
     text, engine = checkpoint.text, resolved.engine
-    heads, width = checkpoint.count("num_attention_heads"), checkpoint.count("hidden_size")
-    size = checkpoint.count("head_dim") or (heads and width and width // heads)
-    if not size or any(text.get(key) for key in _NO_CHOICE):
+    sizes = _head_sizes(checkpoint)
+    if not sizes or any(text.get(key) for key in _OWN_ATTENTION):
         return []
     traits = _traits(checkpoint, resolved, facts, is_draft=is_draft)
     cache = (is_draft and resolved.keys.get("kv_cache_dtype")) or engine.get("kv_cache_dtype")
@@ -91,7 +116,11 @@ def _fitting(
     def fits(name: str, backend: Backend) -> bool:
         return (
             backend.mla == bool(text.get("kv_lora_rank"))
-            and (size in backend.head_sizes or (backend.or_larger and size > backend.head_sizes[0]))
+            and (
+                min(sizes) >= backend.head_sizes[0]
+                if backend.or_larger
+                else sizes <= {*backend.head_sizes}
+            )
             # On a GPU, `auto` is always a 16-bit type.
             and (engine.get("dtype") not in ("float", "float32") or "float32" in backend.dtypes)
             and (cache or "auto") in backend.kv_cache_dtypes

@@ -141,12 +141,17 @@ def _table_records(text: str) -> Records:
     lines = text.split("\n", _HEADER_SEARCH_LINES)
     index, delimiter, names = _find_header(lines[:_HEADER_SEARCH_LINES])
     if not names:
-        raise ValueError(
-            f"no column is named {', '.join(PROMPT_FIELDS[:4])}. Add a header row, or give one "
-            "prompt a line in a .txt file"
-        )
-    body = io.StringIO("\n".join([*lines[index + 1 :], _END]))
-    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=len(names) > 1)
+        remedy = "Add a header row, or give one prompt a line in a .txt file"
+        raise ValueError(f"no column is named {', '.join(PROMPT_FIELDS[:4])}. {remedy}")
+    if twice := next((n for n in names if holds_prompt(n) and names.count(n) > 1), None):
+        raise ValueError(f"two columns are named {twice!r}. Rename or remove one")
+    body = "\n".join([*lines[index + 1 :], _END])
+    # Text after a closing quote shows that quotes are plain text, as they are in many TSV files.
+    stray = re.search(rf'(?m)(^|[{delimiter}])("[^"\n{delimiter}]+") *[^"\s{delimiter}]', body)
+    if stray and delimiter != "\t":
+        raise ValueError(f"text follows {stray[2]:.60}. Quote the whole cell, doubling its quotes")
+    how: dict[str, Any] = {"quotechar": None if stray else '"', "skipinitialspace": len(names) > 1}
+    reader = csv.reader(io.StringIO(body), delimiter=delimiter, **how)
     line = index + 2
     while (cells := next(reader)) != [_END]:
         if cells and cells[-1].endswith(_END):
@@ -154,10 +159,8 @@ def _table_records(text: str) -> Records:
         if len(names) == 1:
             cells = [delimiter.join(cells)]
         if any(cell.strip() for cell in cells[len(names) :]):
-            raise ValueError(
-                f"line {line} has {len(cells)} cells, but the header has {len(names)}. Put "
-                f"quotes around a cell that holds {delimiter!r}"
-            )
+            fault = f"line {line} has {len(cells)} cells, but the header has {len(names)}"
+            raise ValueError(f"{fault}. Put quotes around a cell that holds {delimiter!r}")
         if any(cell.strip() for cell in cells) and cells != names:
             yield f"line {line}", dict(zip(names, map(str.strip, cells), strict=False))
         line = index + 2 + reader.line_num

@@ -87,8 +87,9 @@ def read_record(place: str, record: Any) -> tuple[Prompt | Foreign, str, Object]
     route = _route(fields)
     name = _prompt_field(fields)
     value = _value(name, fields.pop(name))
-    if "call_type" in fields and "litellm_truncated" in str(value):
-        raise Skipped("that LiteLLM cut short")
+    is_broken = isinstance(unquoted(value), str) and value.startswith(('[{"', '{"messages"'))
+    if fields.keys() & _OF_A_LOG and (is_broken or "litellm_truncated" in str(value)):
+        raise Skipped("that the log cut short")
     if foreign := foreign_route(name, value, fields):
         return _foreign(place, foreign, value, fields), name, fields
     content = _content(name, value, fields)
@@ -153,10 +154,8 @@ def _prompt_field(fields: Object) -> str:
     if isinstance(fields.get("text"), dict) and "input" in fields:
         present.remove("text")  # In the Responses API, it is the output's format.
     if not (present or fields.keys() & _OF_A_LOG):
-        raise ValueError(
-            f"found no {', '.join(PROMPT_FIELDS[:4])} among the fields "
-            f"({', '.join(fields) or 'none'}). Rename the one that holds the prompt"
-        )
+        wanted, found = ", ".join(PROMPT_FIELDS[:4]), ", ".join(fields) or "none"
+        raise ValueError(f"found no {wanted} among the fields ({found}). Rename the prompt's field")
     # LiteLLM writes {} for nothing, and a database's CSV \N.
     if not (filled := [name for name in present if (fields[name] or "{}") not in ("{}", "\\N")]):
         raise Skipped("empty" if present else "logged with no messages or prompt")

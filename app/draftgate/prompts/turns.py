@@ -50,7 +50,7 @@ def is_tool(turn: Object) -> bool:
 
 def _message(turn: Object, number: int) -> Object:
     message = _named(turn)
-    role = message.pop("from", None) or message.get("role")
+    role = message.pop("from", None) or message.get("role") or message.pop("type", None)
     if not (known := _ROLES.get(field_name(str(role).lower()))):
         raise ValueError(f"a message's role is {role!r:.60}: give system, user or assistant")
     if "value" in message:

@@ -1,3 +1,4 @@
+{{/* A size with a unit gives 0, which leaves the limit to the gateway. */}}
 {{- define "draftgate.streamingAnnotations" -}}
 nginx.ingress.kubernetes.io/proxy-buffering: "off"
 nginx.ingress.kubernetes.io/proxy-read-timeout: "3600"

@@ -17,6 +17,7 @@ _TRUTHS = ("true", "false")
 _CLOSE = 0.7
 _SLIP = 0.85
 """A name this like a known one is a slip, and no plugin's own."""
+_MOST_LISTED = 20
 _NUMBERS = {"int": (int, "a whole number"), "float": (float, "a number")}
 
 
@@ -127,10 +128,19 @@ def _key_value_fault(wanted: Value, value: Any) -> str | None:
     if wanted.type == "bool":
         is_truth = str(value).lower() in (*_TRUTHS, "0", "1", "yes", "no", "on", "off")
         return None if is_truth else "is a switch: give true or false"
-    if wanted.choices and value not in wanted.choices:
-        return f"takes one of {', '.join(wanted.choices)}"
+    if wanted.choices and wanted.type != "text" and value not in wanted.choices:
+        return _choices(wanted, str(value))
     whole = isinstance(value, float) and value.is_integer()
     return _word_fault(wanted, str(int(value) if whole else value))
+
+
+def _choices(wanted: Value, word: str) -> str:
+    close = len(wanted.choices) > _MOST_LISTED and nearest(word, wanted.choices, _SLIP)
+    return (
+        f"has no such choice: perhaps {close}"
+        if close
+        else f"takes one of {', '.join(wanted.choices)}"
+    )
 
 
 def _word_fault(wanted: Value, word: str) -> str | None:
@@ -140,7 +150,7 @@ def _word_fault(wanted: Value, word: str) -> str | None:
     # As lenient as any of vLLM's own readers: it has the last word.
     choices = set(map(folded, wanted.choices))
     if choices and word and not set(folded(word).split(",")) <= choices:
-        return f"takes one of {', '.join(wanted.choices)}"
+        return _choices(wanted, word)
     if wanted.type not in _NUMBERS:
         return None
     kind, what = _NUMBERS[wanted.type]
