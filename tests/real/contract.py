@@ -215,6 +215,32 @@ ROWS = [
     ),
     ("lora.model_manager:LRUCacheLoRAModelManager", "capacity remove_oldest_adapter", ALL),
     ("lora.layers:VocabParallelEmbeddingWithLoRA", "base_layer", ALL),
+    ("lora.layers", "LogitsProcessorWithLoRA", V032),
+    ("lora.layers:BaseLayerWithLoRA", "punica_wrapper", V032),
+    ("model_executor.models.qwen3:Qwen3ForCausalLM", "compute_logits", V032),
+    ("config.lora:LoRAConfig", "validate_prompt_logprobs", LATER),
+    ("lora.model_manager", "LoRAModelManager", LATER),
+    (
+        "lora.model_manager:LoRAModelManager",
+        "warn_disabled_embedding_modules disabled_embedding_modules",
+        LATER,
+    ),
+    ("lora.lora_model:LoRAModel", "loras", LATER),
+    ("lora.punica_wrapper.punica_gpu:PunicaWrapperGPU", "token_lora_indices add_lora_logits", V032),
+    (
+        f"{V2}.sample.prompt_logprob:PromptLogprobsWorker",
+        "compute_prompt_logprobs compute_prompt_token_id_logprobs",
+        V032,
+    ),
+    (f"{V2}.lora_utils:LoraState", "make_lora_inputs", V032),
+    (f"{V2}.model_runner", "LoraState", V032),
+    (f"{V2}.model_runner:GPUModelRunner", "prepare_inputs lora_state", V032),
+    (f"{V2}.input_batch:InputBatch", "cu_num_logits_np", V032),
+    (
+        "v1.worker.gpu_model_runner:GPUModelRunner",
+        "_get_prompt_logprobs_dict num_prompt_logprobs lora_config",
+        V032,
+    ),
     ("lora.ops.torch_ops.lora_ops", "bgmv_expand bgmv_expand_slice", ALL),
     (f"{V2}.spec_decode.speculator:DraftModelSpeculator", "load_model", ALL),
     ("v1.engine.async_llm:AsyncLLM", "add_lora generate encode", ALL),
@@ -324,5 +350,6 @@ NOT_VLLMS = """all any arguments args bind contiguous diff exception exc_info fu
     wait Decoder Encoder _commit_hash aclose bool choices clamp_ co_name co_varnames decode
     draftgate_earlier draftgate_fits draftgate_prediction expand f_back f_code get_offset get_vocab
     index_fill_ index_put int model_copy openai_serving_completion prediction set_offset tobytes
-    total layer_types num_hidden_layers"""
+    total layer_types num_hidden_layers T draftgate_row_starts enter_context storage_offset
+    stride"""
 """Of torch, pydantic, transformers, arctic-inference, the standard library, or our own."""

@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness import serve, site, wait_for
+from tests.harness import OLDEST, serve, site, wait_for
 from tests.harness.mode import AS_ON_A_GPU, ON_A_GPU
 from tests.real.cycle import KEEP_ASYNC
 from tests.tiny import FIVE, Pair, checkpoint, greedy_text
-from tests.tiny.adapters import stuttering_adapter
+from tests.tiny.adapters import insisting_adapter, stuttering_adapter
 from tests.tiny.weights import MARGIN
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.latest, pytest.mark.gpu]
@@ -116,6 +116,44 @@ def test_base_and_adapter_share_a_batch_and_the_head_drafts_for_both(gateway):
     assert drafted["num_draft_tokens"] > 0
 
 
+def check_output_layers(gateway, folder):
+    load(gateway, "insist", insisting_adapter(folder / "insist", "q"))
+    # `b` follows `a`, where the adapter scores `q` a margin higher. Two of them take several steps.
+    asked = [("insist", 70), ("tiny", 3), ("tiny", 70), ("insist", 3)]
+
+    def scores(model, pairs):
+        answer = gateway.complete("ab" * pairs, 1, model=model, prompt_logprobs=0)
+        places = answer["choices"][0]["prompt_logprobs"][1::2]
+        return [place[str(ord("b"))]["logprob"] for place in places]
+
+    with ThreadPoolExecutor(8) as pool:
+        texts = [pool.submit(gateway.text, "hello", 30, model=m) for m in ("tiny", "insist")]
+        wait_for(lambda: gateway.metrics().get("draftgate_requests_in_flight") or texts[0].done())
+        scored = [pool.submit(scores, *each) for each in asked]
+    assert [text.result() for text in texts] == [greedy_text("hello", 30), "q" * 30]
+    for (model, pairs), got in zip(asked, scored, strict=True):
+        right = -MARGIN if model == "insist" else 0
+        assert got.result() == pytest.approx([right] * pairs, abs=0.5)
+    assert accepted(gateway) and not any(gateway.model()["restarts"].values())
+
+
+def test_an_adapters_output_layer_scores_its_own_prompts_and_drafts_alone(gateway, folder, vllm):
+    if vllm != OLDEST:
+        pytest.skip("later versions leave that layer alone by default")
+    at_length(gateway, 3)
+    check_output_layers(gateway, folder)
+
+
+@pytest.mark.latest_only
+def test_an_adapter_that_would_be_served_in_part_is_refused_with_the_remedy(gateway, folder):
+    body = {"lora_name": "insist", "lora_path": str(insisting_adapter(folder / "insist", "q"))}
+    refusal = gateway.admin("/v1/load_lora_adapter", json=body)
+    assert refusal.is_error and "changes lm_head" in refusal.text
+    assert "enable_lora_embedding_modules: true" in refusal.text
+    assert "insist" not in gateway.http.get("/v1/models").text
+    assert gateway.text("abc", 2, model="stutter") == "bb"
+
+
 def test_an_evicted_adapter_whose_files_have_gone_fails_alone(gateway, folder):
     load(gateway, "gone", stuttering_adapter(folder / "gone"))
     assert gateway.text("abc", 2, model="stutter") == "bb"  # There is room for one.
@@ -210,6 +248,16 @@ def test_rejected_drafts_do_not_count_towards_min_tokens_under_async_scheduling(
             for least in (3, 9, 14):
                 ends = {"min_tokens": least, "stop_token_ids": [stop], "logit_bias": {stop: 100}}
                 assert gateway.complete("hello", **ends)["usage"]["completion_tokens"] == least + 1
+
+
+def test_so_does_an_output_layer_in_the_oldest_vllms_gpu_runner(tmp_path, vllm):
+    if vllm != OLDEST:
+        pytest.skip("later versions leave that layer alone by default")
+    model = FIVE["dspark"].model(num_speculative_tokens=3)
+    model["env"] = model["env"] | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    model["engine"] |= {"enable_lora": True, "max_num_seqs": 8, "max_num_batched_tokens": 128}
+    with serve({"models": {"tiny": model}}, vllm=vllm) as gateway:
+        check_output_layers(gateway, tmp_path)
 
 
 @pytest.mark.latest_only

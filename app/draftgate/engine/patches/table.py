@@ -12,7 +12,7 @@ from draftgate.engine.continuation import core as continuation
 from draftgate.engine.lookup import merging
 from draftgate.engine.patches import drafter_switch, graphs, reports, suffix, triton_interpreter
 from draftgate.engine.patches.answers import limits, lora, seeds
-from draftgate.engine.patches.v032 import named_logprobs, processors, sampler
+from draftgate.engine.patches.v032 import lora_logits, named_logprobs, processors, sampler
 from draftgate.engine.patches.v032 import seeds as seeds_v1
 from draftgate.engine.tenants import apart, fairness
 from draftgate.host import installed
@@ -49,6 +49,8 @@ _SEEDS = "Draws a seeded request's tokens as with no drafter, and accepts the dr
 _UNREPEATABLE = "a seed's text depends on the drafts, so `auto` does not repeat it"
 _PLAIN_LAYERS = "Gives a head the target's shared layers without their LoRA wrappers."
 _HEAD_DIES = "a head that shares the target's embeddings kills an engine that has LoRA"
+_OWN_LAYER = "Scores each token of a prompt with the output layer of its own request's adapter."
+_OTHERS_LAYER = "with LoRA, `prompt_logprobs` can be wrong or kill the engine"
 _REFUSED = "`logit_bias` and `min_p` get a 400 beside a drafter"
 _BREAKS_OFF = "a stream ends with an error when its engine is lost"
 _FLATTERED = f"{_UNSHARED}, and `tune` overrates the suffix drafter"
@@ -266,6 +268,14 @@ PATCHES = (
         on_import=lora.share_plain_layers("DraftModelSpeculator"),
     ),
     Patch(
+        "whole_adapters",
+        "vllm.lora.model_manager",
+        "Refuses an adapter whose weights for the embeddings or the output layer would be ignored.",
+        "such an adapter is served in part, and gives other answers than it was trained to",
+        since("0.35"),
+        on_import=lora.refuse_in_part,
+    ),
+    Patch(
         "suffix_memory",
         "vllm.v1.worker.gpu.spec_decode.suffix.speculator",
         _SUFFIX,
@@ -381,6 +391,30 @@ PATCHES = (
         _HEAD_DIES,
         _V032,
         on_import=lora.share_plain_layers("SpecDecodeBaseProposer"),
+    ),
+    Patch(
+        "prompt_adapters",
+        "vllm.v1.worker.gpu.sample.prompt_logprob",
+        _OWN_LAYER,
+        _OTHERS_LAYER,
+        _V032,
+        on_import=lora_logits.score_prompts,
+    ),
+    Patch(
+        "prompt_adapters_v1",
+        "vllm.v1.worker.gpu_model_runner",
+        f"{_OWN_LAYER} For Model Runner V1.",
+        _OTHERS_LAYER,
+        _V032,
+        on_import=lora_logits.score_prompts_v1,
+    ),
+    Patch(
+        "draft_adapters",
+        "vllm.v1.worker.gpu.model_runner",
+        "Verifies each draft with the output layer of its own request's adapter.",
+        "beside a drafter, an adapter that changes the output layer can change others' answers",
+        _V032,
+        on_import=lora_logits.verify_drafts,
     ),
     Patch(
         "base_rows",

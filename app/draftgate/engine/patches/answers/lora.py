@@ -57,6 +57,22 @@ def survive_lost_files(module: ModuleType) -> None:
     kind._apply_adapters = activate_or_mark
 
 
+def refuse_in_part(module: ModuleType) -> None:
+    """By default vLLM leaves out an adapter's embeddings and output layer, and only logs that."""
+    kind = module.LoRAModelManager
+
+    @functools.wraps(kind.warn_disabled_embedding_modules)
+    def refuse(self: Any, adapter: Any) -> None:
+        changed = {name.rpartition(".")[2] for name in adapter.loras}
+        if ignored := changed & self.disabled_embedding_modules:
+            raise ValueError(
+                f"The adapter changes {' and '.join(sorted(ignored))}, which this engine would "
+                "ignore. Set `enable_lora_embedding_modules: true` under the model's `engine`."
+            )
+
+    kind.warn_disabled_embedding_modules = refuse
+
+
 def tell_versions_apart(module: ModuleType) -> None:
     """vLLM compares by name, so it would activate only one of an old and a new version."""
     kind = module.LoRARequest
