@@ -60,5 +60,7 @@ def test_adding_draftgate_with_its_train_extra_moves_none_of_vllms_packages(
 @pytest.mark.parametrize("python", PYTHONS)
 def test_draftgate_installs_from_wheels_and_brings_no_vllm_or_torch(python):
     resolved = resolve(OURS, python, "--only-binary=:all:")
-    assert {canonicalize_name(Requirement(line).name) for line in OURS} <= set(resolved)
+    there = {"python_version": python}
+    needed = [r for r in map(Requirement, OURS) if not r.marker or r.marker.evaluate(there)]
+    assert {canonicalize_name(requirement.name) for requirement in needed} <= set(resolved)
     assert not {"vllm", "torch"} & set(resolved)

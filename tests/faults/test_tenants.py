@@ -63,6 +63,7 @@ def gateway(tmp_path_factory, traffic):
 def call(gateway, route, tenant, name):
     """With headers that claim to be another's."""
     headers = {"X-Draftgate-Tenant": "search", "X-Draftgate-Apart": "but-caches"}
+    headers["X-Request-Id"] = "same"  # Some errors repeat it.
     headers |= key_of(tenant) if tenant else {}
     path = route.path.format(response_id="resp_1", file="a.js")
     body = {"files": {"file": b"x"}} if "/audio/" in path else {"json": {"act": "echo"}}
