@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness import OLDEST, serve, site, wait_for
+from draftgate.config.vllm.versions import OLDEST
+from tests.harness import serve, site, wait_for
 from tests.harness.mode import AS_ON_A_GPU, ON_A_GPU
 from tests.real.cycle import KEEP_ASYNC
 from tests.tiny import FIVE, Pair, checkpoint, greedy_text
@@ -250,7 +251,7 @@ def test_rejected_drafts_do_not_count_towards_min_tokens_under_async_scheduling(
                 assert gateway.complete("hello", **ends)["usage"]["completion_tokens"] == least + 1
 
 
-def test_so_does_an_output_layer_in_the_oldest_vllms_gpu_runner(tmp_path, vllm):
+def test_the_oldest_vllms_gpu_runner_gives_each_request_its_own_output_layer(tmp_path, vllm):
     if vllm != OLDEST:
         pytest.skip("later versions leave that layer alone by default")
     model = FIVE["dspark"].model(num_speculative_tokens=3)
